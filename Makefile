@@ -1,0 +1,112 @@
+# Builds, checks and packages vshard. `make help` lists the targets.
+
+TARANTOOL ?= tarantool
+# The Lua that `module`, `install` and `rock` are for: 5.1 (Tarantool and LuaJIT) or 5.4.
+# LuaRocks does not pass it, but passes headers that it has found to be of that version.
+ifeq ($(origin LUA_INCDIR),command line)
+override LUA_VERSION := \
+	$(shell awk '$$2 == "LUA_VERSION_NUM" { print "5." $$3 % 100 }' '$(LUA_INCDIR)/lua.h')
+endif
+LUA_VERSION ?= 5.1
+
+# One directory for all features, so that the dependencies they share are compiled once.
+CARGO_TARGET_DIR ?= target
+# Last, so that a tool which the machine already has is the one that runs.
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+FEATURE_5.1 := luajit
+FEATURE_5.4 := lua54
+ifeq ($(FEATURE_$(LUA_VERSION)),)
+$(error vshard builds for Lua 5.1 (Tarantool, LuaJIT) and Lua 5.4, not for "$(LUA_VERSION)")
+endif
+
+MODULE := build/$(LUA_VERSION)/vshard/native.so
+COMMAND := $(if $(wildcard src/cli),build/bin/vshard)
+FEATURES := $(FEATURE_5.1) $(FEATURE_5.4) $(if $(COMMAND),cli)
+
+# Directories are listed too: removing a file changes nothing else.
+MODULE_SOURCES := Cargo.toml Cargo.lock $(wildcard build.rs .cargo/config.toml) \
+	$(shell find src -path src/cli -prune -o -print)
+COMMAND_SOURCES := $(MODULE_SOURCES) $(shell find src -path 'src/cli/*')
+LUA_DIRS := $(wildcard lua tests examples benches)
+
+ROCKSPEC := rockspec/vshard-scm-1.rockspec
+# A binary rock's name does not tell its Lua, so each Lua needs a directory.
+ROCK_DIR := dist$(if $(filter 5.4,$(LUA_VERSION)),/lua5.4)
+
+.PHONY: help build module demo test lint lint-rust lint-lua test-rust test-lua format bench \
+	rock rock-files install clean
+.DEFAULT_GOAL := build
+.DELETE_ON_ERROR:
+# Every feature's library has the same name in cargo's directory.
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' Makefile
+
+build: build/5.1/vshard/native.so build/5.4/vshard/native.so $(COMMAND) ## Build everything
+
+module: $(MODULE) ## Build the module for LUA_VERSION alone
+
+# `install` makes a new file, so a process that has the old one loaded is unharmed.
+build/%/vshard/native.so: $(MODULE_SOURCES)
+	cargo build --release --lib --features $(FEATURE_$*) --target-dir '$(CARGO_TARGET_DIR)'
+	install -D '$(CARGO_TARGET_DIR)/release/libvshard.so' $@
+
+build/bin/vshard: $(COMMAND_SOURCES)
+	cargo build --release --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
+	install -D '$(CARGO_TARGET_DIR)/release/vshard' $@
+
+setup-%:
+	@TARANTOOL='$(TARANTOOL)' scripts/setup.sh $*
+
+demo: setup-run build/5.1/vshard/native.so ## Show a failover and a rebalancing on a real cluster
+	@LUA_PATH='$(CURDIR)/lua/?.lua;$(CURDIR)/lua/?/init.lua;;' \
+		LUA_CPATH='$(CURDIR)/build/5.1/?.so;;' exec $(TARANTOOL) examples/demo.lua
+
+test: setup-test lint test-rust test-lua ## Install what is missing, then run every lint and test
+
+lint: lint-rust lint-lua ## Check formatting, lints and Lua types
+
+lint-rust: setup-lint
+	cargo fmt --check
+	set -e; for feature in '' $(FEATURES); do \
+		cargo clippy --locked --all-targets --features "$$feature" -- -D warnings; \
+	done
+
+lint-lua: setup-lint
+	stylua --check $(LUA_DIRS)
+	luacheck --quiet .
+	scripts/check-types.sh
+
+test-rust: ## Run the Rust tests
+	cargo test --locked
+
+test-lua: setup-suites build ## Run the Lua suites on real clusters; SUITE=text picks files
+	$(TARANTOOL) tests/lua/run.lua $(SUITE)
+
+format: setup-lint ## Format the Rust and the Lua
+	cargo fmt
+	stylua $(LUA_DIRS)
+
+bench: setup-run build/5.1/vshard/native.so ## Run the benchmarks
+	$(TARANTOOL) benches/run.lua
+
+rock: setup-rock ## Leave a binary rock for LUA_VERSION in dist/
+	luarocks --lua-version=$(LUA_VERSION) make --pack-binary-rock $(ROCKSPEC)
+	mkdir -p $(ROCK_DIR)
+	mv vshard-scm-1.*.rock $(ROCK_DIR)/
+
+# The two passes of LuaRocks, which gives LUADIR, LIBDIR and BINDIR.
+rock-files: $(MODULE) $(COMMAND)
+
+install: rock-files
+	$(foreach dir,LUADIR LIBDIR BINDIR,$(if $($(dir)),,$(error $(dir) is not set)))
+	mkdir -p '$(LUADIR)'
+	cp -R lua/. '$(LUADIR)'
+	install -D $(MODULE) '$(LIBDIR)/vshard/native.so'
+	$(if $(COMMAND),install -D $(COMMAND) '$(BINDIR)/vshard')
+
+clean: ## Remove what was built
+	rm -rf build dist
+	cargo clean
