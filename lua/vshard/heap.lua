@@ -1,0 +1,3 @@
+-- The path at which crud requires the heap.
+
+return require('vshard.compat.heap')

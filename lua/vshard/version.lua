@@ -1,0 +1,3 @@
+-- The path at which other packages require the version parser.
+
+return require('vshard.compat.version')
