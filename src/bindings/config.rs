@@ -1,0 +1,119 @@
+//! A checked config, and the decisions that need nothing but one.
+
+use std::sync::Arc;
+
+use mlua::{Function, Lua, LuaSerdeExt, Result, UserData, UserDataMethods, UserDataRef, Value};
+
+use super::{Exports, to_lua};
+use crate::config::{self, Parsed};
+use crate::limits;
+use crate::rebalancer::{balance, plan, select};
+
+pub struct Config {
+    pub config: Arc<config::Config>,
+}
+
+/// Copies a Lua config into a tree, within the limits on its depth and size.
+struct Copier {
+    /// Turns the host's own types, such as `box.NULL` and `300ULL`, into plain values.
+    lower: Function,
+    values: usize,
+}
+
+impl Copier {
+    fn copy(&mut self, value: Value, depth: usize) -> std::result::Result<rmpv::Value, String> {
+        self.values += 1;
+        if depth > limits::CONFIG_DEPTH {
+            return Err(format!(
+                "a table is cyclic or nested deeper than {}",
+                limits::CONFIG_DEPTH
+            ));
+        }
+        if self.values > limits::CONFIG_VALUES {
+            return Err(format!("it has more than {} values", limits::CONFIG_VALUES));
+        }
+        let value = match value {
+            Value::Other(_) => self.lower.call(value).map_err(|error| error.to_string())?,
+            plain => plain,
+        };
+        Ok(match value {
+            _ if value.is_nil() || value.is_null() => rmpv::Value::Nil,
+            Value::Boolean(flag) => flag.into(),
+            Value::Integer(integer) => integer.into(),
+            Value::Number(number) => number.into(),
+            Value::String(text) => match text.to_str() {
+                Ok(text) => (*text).into(),
+                Err(_) => text.as_bytes().to_vec().into(),
+            },
+            Value::Table(table) => {
+                let mut pairs = Vec::new();
+                for pair in table.pairs::<Value, Value>() {
+                    let (key, item) = pair.map_err(|error| error.to_string())?;
+                    pairs.push((self.copy(key, depth + 1)?, self.copy(item, depth + 1)?));
+                }
+                rmpv::Value::Map(pairs)
+            }
+            _ => rmpv::Value::Ext(0, Vec::new()),
+        })
+    }
+}
+
+/// Returns `{config, options, warnings, box_keys, instance_box_keys}`.
+fn parse(
+    lua: &Lua,
+    (table, lower, running): (Value, Function, Option<UserDataRef<Config>>),
+) -> Result<std::result::Result<mlua::Table, String>> {
+    let tree = Copier { lower, values: 0 }.copy(table, 0);
+    let checked = tree.map_err(|text| format!("Invalid configuration: {text}")).and_then(|tree| {
+        let parsed = config::parse(&tree).map_err(|error| error.to_string())?;
+        let succession = running.map(|running| parsed.config.check_succeeds(&running.config));
+        succession.transpose().map_err(|error| error.to_string())?;
+        Ok(parsed)
+    });
+    let Parsed { config, warnings, box_keys, instance_box_keys } = match checked {
+        Ok(parsed) => parsed,
+        Err(text) => return Ok(Err(text)),
+    };
+    let result = lua.create_table()?;
+    result.set("options", to_lua(lua, &config)?)?;
+    result.set("warnings", warnings.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+    result.set("box_keys", box_keys)?;
+    result.set("instance_box_keys", to_lua(lua, &instance_box_keys)?)?;
+    result.set("native", Config { config: Arc::new(config) })?;
+    Ok(Ok(result))
+}
+
+impl UserData for Config {
+    fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
+        methods.add_method("locate", |_, this, id: mlua::LuaString| {
+            let found = this.config.locate(&id.to_string_lossy());
+            Ok(found.map(|(r, i)| (r.as_str().to_owned(), i.as_str().to_owned())).unzip())
+        });
+        methods.add_method("password", |lua, this, (replicaset, instance): (String, String)| {
+            let instance =
+                this.config.sharding.get(&*replicaset).and_then(|r| r.instances.get(&*instance));
+            let password = instance.and_then(|instance| instance.endpoint.uri.password.as_ref());
+            password.map(|password| lua.create_string(password.reveal())).transpose()
+        });
+        methods.add_method("select", |lua, this, masters: Value| {
+            to_lua(lua, &select::select(&this.config, &lua.from_value(masters)?))
+        });
+        methods.add_method("deciding_replicasets", |lua, this, own: String| {
+            to_lua(lua, &select::deciding_replicasets(&this.config, &own.as_str().into()))
+        });
+        methods.add_method("initial_counts", |lua, this, ()| {
+            to_lua(lua, &balance::initial_counts(&this.config))
+        });
+        methods.add_method("plan", |lua, this, loads: Value| {
+            to_lua(lua, &plan::plan(&this.config, &lua.from_value(loads)?))
+        });
+        methods.add_method("fits_batch", |_, this, (buckets, rows)| {
+            Ok(plan::fits_batch(&this.config, buckets, rows))
+        });
+    }
+}
+
+pub fn export(exports: &Exports) -> Result<()> {
+    exports.table.set("BATCH_ROWS", limits::BATCH_ROWS)?;
+    exports.function("parse_config", parse)
+}

@@ -1,0 +1,23 @@
+//! Buckets: which one a key belongs to, their states, and every decision about moving one.
+
+pub mod receipt;
+pub mod recovery;
+pub mod state;
+pub mod transfer;
+
+/// From 1 to the cluster's `bucket_count`.
+pub type BucketId = u32;
+
+/// The bucket of a key's bytes: CRC-32C with no final inversion, modulo the count, plus one.
+pub fn id_of(key: &[u8], bucket_count: u32) -> BucketId {
+    !crc32c::crc32c(key) % bucket_count.max(1) + 1
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_hash_is_crc32c_without_the_final_inversion() {
+        assert_eq!(super::id_of(b"123456789", u32::MAX), 0x1cf9_6d7c + 1);
+        assert_eq!(super::id_of(b"123456789", 3000), 0x1cf9_6d7c % 3000 + 1);
+    }
+}

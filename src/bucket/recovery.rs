@@ -1,0 +1,156 @@
+//! Settles a bucket that a broken transfer left behind, and says when a sent one may be deleted.
+//!
+//! Only a master that has caught up with all its replicas may ask or answer. The caller gathers
+//! what [`judge`] asks for and calls it again, and acts only if its record has not changed.
+
+use serde::{Deserialize, Serialize};
+
+use super::state::Record;
+use super::state::Status::{self, Active, Garbage, Readonly, Receiving, Sending, Sent};
+use crate::config::ReplicasetId;
+
+/// What another replicaset's master says about the bucket.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Testimony {
+    pub replicaset: ReplicasetId,
+    pub record: Option<Record>,
+    /// A transfer is running there, or a change of the record is not yet committed.
+    #[serde(default)]
+    pub is_busy: bool,
+    /// Some replica there may still have an older record.
+    #[serde(default)]
+    pub is_unreplicated: bool,
+    /// The generation of a record that was deleted there lately. It keeps a bucket that hops
+    /// between replicasets from slipping past a survey.
+    #[serde(default)]
+    pub deleted_generation: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Evidence {
+    /// From the replicaset that the record names.
+    pub peer: Option<Testimony>,
+    /// From all the other replicasets, once for each survey made.
+    #[serde(default)]
+    pub surveys: Vec<Vec<Testimony>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "action", rename_all = "snake_case")]
+pub enum Verdict {
+    AskPeer,
+    Survey,
+    /// Change the record. `owner` is where the bucket went, for a record that names no one.
+    Become {
+        status: Status,
+        owner: Option<ReplicasetId>,
+    },
+    Wait {
+        reason: String,
+    },
+}
+
+/// A survey is not one instant. Finding no owner is believed only when it happens twice.
+const EMPTY_SURVEYS: usize = 2;
+
+impl Testimony {
+    fn newest_generation(&self) -> u64 {
+        self.record.as_ref().map_or(0, |r| r.generation).max(self.deleted_generation)
+    }
+
+    fn status(&self) -> Option<Status> {
+        self.record.as_ref().map(|record| record.status)
+    }
+
+    fn wait(&self, what: &str) -> Verdict {
+        Verdict::Wait { reason: format!("replicaset {} {what}", self.replicaset) }
+    }
+}
+
+fn turn(status: Status) -> Verdict {
+    Verdict::Become { status, owner: None }
+}
+
+/// `own` is the replicaset that holds `record`. A `sent` bucket is judged too: it becomes
+/// `garbage` only once someone else is known to have the rows.
+pub fn judge(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdict {
+    if record.destination.is_some() {
+        let Some(peer) = &evidence.peer else { return Verdict::AskPeer };
+        if let Some(verdict) = by_peer(own, record, peer) {
+            return verdict;
+        }
+    }
+    let mut witnesses = evidence.surveys.iter().flatten();
+    if let Some(verdict) = witnesses.find_map(|witness| by_witness(record, witness)) {
+        return verdict;
+    }
+    if evidence.surveys.len() < EMPTY_SURVEYS {
+        return Verdict::Survey;
+    }
+    match record.status {
+        Sent => Verdict::Wait { reason: "no replicaset has it, so its rows are kept".to_owned() },
+        _ => turn(Active),
+    }
+}
+
+/// Another replicaset owns the bucket.
+fn give_up(record: &Record, owner: &Testimony) -> Verdict {
+    match record.status {
+        // If that master were replaced by a replica that still has `receiving`, the replica
+        // would drop its copy while this side dropped the other.
+        Sending | Readonly if owner.is_unreplicated => owner.wait("is waiting for its replicas"),
+        Sending | Readonly => {
+            Verdict::Become { status: Sent, owner: Some(owner.replicaset.clone()) }
+        }
+        _ => turn(Garbage),
+    }
+}
+
+fn by_peer(own: &ReplicasetId, record: &Record, peer: &Testimony) -> Option<Verdict> {
+    if peer.newest_generation() > record.generation {
+        return Some(give_up(record, peer));
+    }
+    if peer.is_busy {
+        return Some(peer.wait("is still transferring it"));
+    }
+    let theirs = peer.record.as_ref()?;
+    let is_same_transfer = theirs.generation == record.generation;
+    Some(match (record.status, theirs.status) {
+        // The source has not given the bucket up, and no longer will.
+        (Receiving, status) if status.is_readable() => turn(Garbage),
+        _ if !is_same_transfer => return None,
+        (Receiving, Sent | Garbage) => {
+            let is_for_us = |to: &ReplicasetId| to.as_str().eq_ignore_ascii_case(own.as_str());
+            turn(if theirs.destination.as_ref().is_none_or(is_for_us) { Active } else { Garbage })
+        }
+        // The destination decides, in one write, whether it has the bucket. The source follows.
+        (Sending | Sent, Receiving) => peer.wait("has not yet kept or dropped its copy"),
+        (Sending, Garbage) if record.generation > 0 => turn(Active),
+        (Sending | Sent, status) if status.is_readable() => give_up(record, peer),
+        _ => return None,
+    })
+}
+
+fn by_witness(record: &Record, witness: &Testimony) -> Option<Verdict> {
+    let status = witness.status();
+    let is_newer = witness.newest_generation() > record.generation;
+    // Only a source that did not wait for its replicas leaves a `readonly` record behind a
+    // transfer. That copy may be partial, and its holder will ask here before it decides.
+    if is_newer && record.status == Readonly {
+        return match status {
+            Some(Receiving) => Some(witness.wait("has not yet kept or dropped its copy")),
+            Some(status) if status.is_readable() => Some(give_up(record, witness)),
+            _ => None,
+        };
+    }
+    if is_newer {
+        return Some(give_up(record, witness));
+    }
+    // An older `sending` or `readonly` record is a former owner that has yet to recover.
+    let is_current = witness.newest_generation() == record.generation;
+    match status? {
+        status if status.is_writable() && is_current => Some(give_up(record, witness)),
+        status if status.is_writable() => Some(witness.wait("has an older copy that is active")),
+        _ => None,
+    }
+}

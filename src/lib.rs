@@ -1,0 +1,16 @@
+//! Sharding for Tarantool: the part under the Lua module `vshard`.
+//!
+//! Imports point one way: `bindings` -> `runtime` -> the rest. The rest is pure: it has no
+//! clock, no I/O and no Lua, so tests and the simulator run the code that production runs.
+
+pub mod bucket;
+pub mod config;
+pub mod iproto;
+pub mod limits;
+pub mod rebalancer;
+pub mod routing;
+pub mod runtime;
+pub mod text;
+
+#[cfg(feature = "bindings")]
+mod bindings;

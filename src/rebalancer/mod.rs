@@ -1,0 +1,5 @@
+//! Who runs the rebalancer, what balance is, and which moves reach it.
+
+pub mod balance;
+pub mod plan;
+pub mod select;

@@ -1,0 +1,196 @@
+//! The host's handle on the runtime, one for each router and storage. No method blocks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::client::{Client, within};
+use super::mailbox::{Mailbox, News, Opened};
+use super::monitor::connect_timeout;
+use super::replicaset::{Controls, Spec, Watch};
+use crate::config::{Config, ReplicasetId};
+use crate::routing::view::ReplicasetView;
+
+struct Running {
+    spec: Spec,
+    controls: Arc<Controls>,
+    task: AbortHandle,
+}
+
+pub struct Cluster {
+    config: Arc<Config>,
+    /// Optional parts of the protocol that the host can decode.
+    features: Vec<u8>,
+    mailbox: Arc<Mailbox>,
+    watches: BTreeMap<ReplicasetId, Running>,
+    connecting: JoinSet<()>,
+    last_serial: u64,
+    pid: u32,
+}
+
+impl Cluster {
+    /// Watches nothing until [`Self::watch`] is called.
+    pub fn new(config: Arc<Config>, features: Vec<u8>) -> io::Result<Self> {
+        Ok(Self {
+            config,
+            features,
+            mailbox: Arc::new(Mailbox::new()?),
+            watches: BTreeMap::new(),
+            connecting: JoinSet::new(),
+            last_serial: 0,
+            pid: std::process::id(),
+        })
+    }
+
+    /// Readable while [`Self::take_news`] has something.
+    pub fn descriptor(&self) -> RawFd {
+        self.mailbox.descriptor()
+    }
+
+    pub fn take_news(&mut self) -> io::Result<News> {
+        self.survive_fork()?;
+        while self.connecting.try_join_next().is_some() {}
+        Ok(self.mailbox.take())
+    }
+
+    /// After a fork the tasks belong to a thread that is gone.
+    fn survive_fork(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.pid, std::process::id()) == self.pid {
+            return Ok(());
+        }
+        std::mem::forget(std::mem::take(&mut self.connecting));
+        let orphans = std::mem::take(&mut self.watches);
+        let ids: Vec<_> = orphans.keys().cloned().collect();
+        std::mem::forget(orphans);
+        ids.iter().try_for_each(|id| self.watch(id))
+    }
+
+    /// Watches follow at once. Returns the instances, by replicaset, that are no longer reached
+    /// in the same way, so that the host gives up its connections to them.
+    pub fn reconfigure(&mut self, config: Arc<Config>) -> io::Result<BTreeSet<(String, String)>> {
+        let old = std::mem::replace(&mut self.config, config);
+        let mut changed = BTreeSet::new();
+        for (replicaset_id, replicaset) in &old.sharding {
+            let successor = self.config.sharding.get(replicaset_id);
+            for (id, instance) in &replicaset.instances {
+                let successor = successor.and_then(|replicaset| replicaset.instances.get(id));
+                if successor.is_none_or(|successor| successor.endpoint != instance.endpoint) {
+                    changed.insert((replicaset_id.as_str().to_owned(), id.as_str().to_owned()));
+                }
+            }
+        }
+        let ids: Vec<_> = self.watches.keys().cloned().collect();
+        ids.iter().try_for_each(|id| self.watch(id))?;
+        Ok(changed)
+    }
+
+    /// Starts watching a replicaset, or brings its watch in line with the config.
+    pub fn watch(&mut self, id: &ReplicasetId) -> io::Result<()> {
+        let Some(replicaset) = self.config.sharding.get(id) else {
+            self.unwatch(id);
+            return Ok(());
+        };
+        let spec = Spec::new(&self.config, replicaset);
+        if self.watches.get(id).is_some_and(|running| running.spec == spec) {
+            return Ok(());
+        }
+        let runtime = super::handle()?;
+        let inherited = self.stop_watch(id).map(|(old, mut view)| {
+            let endpoint =
+                |spec: &Spec, id: &str| Some(spec.members[spec.number_of(id)?].1.clone());
+            let is_same = |id: &str| endpoint(&old, id) == endpoint(&spec, id);
+            view.instances.retain(|(id, _)| is_same(id.as_str()));
+            view.master.take_if(|id| !is_same(id.as_str()));
+            view
+        });
+        let inherited = inherited.unwrap_or_default();
+        self.last_serial += 1;
+        self.mailbox.admit(id, self.last_serial, inherited.clone());
+        let controls = Arc::new(Controls {
+            wakeup: Default::default(),
+            reconnects: Default::default(),
+            timeouts: spec.members.iter().map(|_| Default::default()).collect(),
+        });
+        let watch = Watch {
+            id: id.clone(),
+            serial: self.last_serial,
+            spec: spec.clone(),
+            controls: controls.clone(),
+            mailbox: self.mailbox.clone(),
+        };
+        let task = runtime.spawn(watch.supervise(inherited)).abort_handle();
+        self.watches.insert(id.clone(), Running { spec, controls, task });
+        Ok(())
+    }
+
+    fn stop_watch(&mut self, id: &ReplicasetId) -> Option<(Spec, ReplicasetView)> {
+        let running = self.watches.remove(id)?;
+        running.task.abort();
+        Some((running.spec, self.mailbox.dismiss(id)?))
+    }
+
+    pub fn unwatch(&mut self, id: &ReplicasetId) {
+        self.stop_watch(id);
+    }
+
+    /// Asks every instance of a replicaset now. `reconnects` also cuts back-offs short.
+    pub fn recheck(&self, id: &str, reconnects: bool) {
+        if let Some(running) = self.watches.get(id) {
+            running.controls.reconnects.fetch_or(reconnects, Relaxed);
+            running.controls.wakeup.notify_one();
+        }
+    }
+
+    /// Counts a call that an instance did not answer in time.
+    pub fn note_timeout(&self, replicaset: &str, instance: &str) {
+        if let Some(running) = self.watches.get(replicaset)
+            && let Some(number) = running.spec.number_of(instance)
+        {
+            running.controls.timeouts[number].fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Opens a connection for the host. It arrives in the news under the returned ticket.
+    pub fn connect(&mut self, replicaset: &str, instance: &str) -> io::Result<u64> {
+        self.survive_fork()?;
+        let found = self.config.sharding.get(replicaset).and_then(|r| r.instances.get(instance));
+        let endpoint = found.ok_or(io::Error::other("is not in the config"))?.endpoint.clone();
+        self.last_serial += 1;
+        let (ticket, timeout) = (self.last_serial, connect_timeout(&self.config.failover));
+        let (features, mailbox) = (self.features.clone(), self.mailbox.clone());
+        let connecting = async move {
+            let client = within(timeout, Client::connect_verified(&endpoint, &features)).await;
+            let opened = client.and_then(|client| {
+                Ok(Opened { has_watchers: client.has_watchers, socket: client.into_socket()? })
+            });
+            mailbox.post_connection(ticket, opened);
+        };
+        self.connecting.spawn_on(connecting, &super::handle()?);
+        Ok(ticket)
+    }
+
+    /// Ends every task, and wakes whoever waits on the descriptor.
+    pub fn stop(&mut self) {
+        if self.pid != std::process::id() {
+            std::mem::forget((
+                std::mem::take(&mut self.watches),
+                std::mem::take(&mut self.connecting),
+            ));
+        }
+        while let Some(id) = self.watches.keys().next().cloned() {
+            self.unwatch(&id);
+        }
+        self.connecting.abort_all();
+        self.mailbox.ring();
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
