@@ -1,0 +1,69 @@
+-- What the call scenarios share: a cluster for each side, under the same callers.
+
+local clusters = require('benches.lib.clusters')
+
+local calls = {}
+
+calls.SMALL_BYTES = 16
+
+-- Long enough for connections to open and for LuaJIT to compile the path.
+calls.WARM_UP_SECONDS = 0.3
+
+---The metric of calls a second.
+---@param times number its target
+---@return bench.Metric
+function calls.rate(times)
+    return { key = 'rate', label = 'Calls', unit = '/s', higher_is_better = true, times = times }
+end
+
+---@return bench.Metric
+function calls.p99()
+    return { key = 'p99', label = 'p99 latency', unit = 'µs', times = 1 }
+end
+
+---@class bench.CallPlan
+---@field title string
+---@field metrics bench.Metric[]
+---@field fibers integer
+---@field seconds? number of a round; half a second by default
+---@field bytes? integer
+---@field replicasets? integer
+---@field map? boolean
+
+---@param settings bench.Settings
+---@param plan bench.CallPlan
+---@return bench.Scenario
+function calls.scenario(settings, plan)
+    local function open(side)
+        local shape = { replicasets = plan.replicasets or 2, size = 1 }
+        local cluster = clusters.start(clusters.kind(side, settings), shape)
+        local work = {
+            fibers = plan.fibers,
+            bytes = plan.bytes or calls.SMALL_BYTES,
+            map = plan.map,
+            uris = clusters.master_uris(cluster),
+        }
+        local is_routed = side == 'ours' or side == 'upstream'
+        local client = is_routed and cluster.router or cluster:add_node('client'):spawn()
+        local function run(seconds)
+            if side == 'limit' then
+                return clusters.run(client, 'bare.run', work, seconds)
+            end
+            return clusters.run(client, 'callers.run', side, work, seconds)
+        end
+        run(calls.WARM_UP_SECONDS)
+        return function()
+            return run(settings.seconds or plan.seconds or 0.5)
+        end
+    end
+    return {
+        title = plan.title,
+        limit = 'bare IPROTO calls from a minimal pipelined client',
+        has_net_box = true,
+        rounds = 5,
+        metrics = plan.metrics,
+        open = open,
+    }
+end
+
+return calls
