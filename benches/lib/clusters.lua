@@ -2,6 +2,7 @@
 -- of benches/node/ on their processes.
 
 local Cluster = require('harness.cluster')
+local memory = require('benches.node.memory')
 local paths = require('harness.paths')
 local popen = require('popen')
 local t = require('harness.test')
@@ -11,7 +12,7 @@ local clusters = {}
 clusters.DEFAULT_BUCKET_COUNT = 3000
 
 -- Address space only: Tarantool touches what the rows need.
-local MEMTX_MEMORY = 16 * 2 ^ 30
+local MEMTX_MEMORY = memory.read('/proc/meminfo', 'MemTotal') / 4
 local NODE_TIMEOUT = 3600
 
 -- Each replicaset waits a second for its members to meet, so many start side by side.

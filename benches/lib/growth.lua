@@ -216,7 +216,7 @@ end
 function growth.scenario(settings, plan)
     local data, targets = plan.data, plan.targets
     return {
-        title = ('Growth to three replicasets, %s buckets, %s rows'):format(
+        title = ('Rebalancing %s buckets, %s rows'):format(
             figures.whole(data.buckets),
             figures.whole(data.rows)
         ),
