@@ -134,7 +134,8 @@ local function pump(peer, requests, window, bytes, meter)
                 load32(input + at + REPLY_CODE) ~= 0
                 or load32(input + ending - 4) ~= sync + bytes
             then
-                error(('a wrong answer: %q'):format(ffi.string(input + at, ending - at)))
+                local reply = ffi.string(input + at, ending - at):gsub('[^ -~]', '.')
+                error('a wrong answer: ' .. reply)
             end
             meter:record(now - sent_at[sync % MAX_IN_FLIGHT])
             at, in_flight = ending, in_flight - 1

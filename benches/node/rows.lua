@@ -87,7 +87,7 @@ function rows.verify(data, buckets, last, doubtful)
         local id = msgpack.decode(row)[1]
         local expected = rows.make(data, id)
         if id > last or row ~= msgpack.encode(expected) or not owned[expected[2]] then
-            error(('a damaged or stray row: %q'):format(row))
+            error(('row %d is damaged or stray'):format(id))
         end
         if id <= data.rows then
             loaded = loaded + 1

@@ -23,7 +23,7 @@ end
 ---@return number least
 ---@return number most
 local function summarise(samples)
-    local sorted = table.copy(samples)
+    local sorted = { unpack(samples) }
     table.sort(sorted)
     local middle = (#sorted + 1) / 2
     return (sorted[math.floor(middle)] + sorted[math.ceil(middle)]) / 2, sorted[1], sorted[#sorted]
