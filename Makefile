@@ -28,14 +28,18 @@ FEATURES := $(FEATURE_5.1) $(FEATURE_5.4) $(if $(COMMAND),cli)
 MODULE_SOURCES := Cargo.toml Cargo.lock $(wildcard build.rs .cargo/config.toml) \
 	$(shell find src -path src/cli -prune -o -print)
 COMMAND_SOURCES := $(MODULE_SOURCES) $(shell find src -path 'src/cli/*')
+MANIFESTS := $(wildcard Cargo.toml fuzz/Cargo.toml)
 LUA_DIRS := $(wildcard lua tests examples benches)
+
+FUZZ_TARGETS ?= frames msgpack uri config
+FUZZ_SECONDS ?= 600
 
 ROCKSPEC := rockspec/vshard-scm-1.rockspec
 # A binary rock's name does not tell its Lua, so each Lua needs a directory.
 ROCK_DIR := dist$(if $(filter 5.4,$(LUA_VERSION)),/lua5.4)
 
 .PHONY: help build module demo test lint lint-rust lint-lua test-rust test-lua format bench \
-	rock rock-files install clean
+	soak scale fuzz rock rock-files install clean
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
 # Every feature's library has the same name in cargo's directory.
@@ -69,7 +73,7 @@ test: setup-test lint test-rust test-lua ## Install what is missing, then run ev
 lint: lint-rust lint-lua ## Check formatting, lints and Lua types
 
 lint-rust: setup-lint
-	cargo fmt --check
+	set -e; for manifest in $(MANIFESTS); do cargo fmt --check --manifest-path $$manifest; done
 	set -e; for feature in '' $(FEATURES); do \
 		cargo clippy --locked --all-targets --features "$$feature" -- -D warnings; \
 	done
@@ -86,11 +90,24 @@ test-lua: setup-suites build ## Run the Lua suites on real clusters; SUITE=text 
 	$(TARANTOOL) tests/lua/run.lua $(SUITE)
 
 format: setup-lint ## Format the Rust and the Lua
-	cargo fmt
+	set -e; for manifest in $(MANIFESTS); do cargo fmt --manifest-path $$manifest; done
 	stylua $(LUA_DIRS)
 
 bench: setup-run build/5.1/vshard/native.so ## Run the benchmarks
 	$(TARANTOOL) benches/run.lua
+
+soak: ## Run the simulator on a million seeds; SEEDS=n changes that, SEED=n replays one run
+	SEEDS=$(or $(SEEDS),1000000) \
+		cargo test --locked --release --test simulator -- --nocapture every_seed
+
+scale: ## Simulate 1,000 replicasets with a million buckets, and print the figures
+	cargo test --locked --release --test simulator -- --nocapture --ignored thousand
+
+fuzz: setup-fuzz ## Fuzz each of FUZZ_TARGETS for FUZZ_SECONDS
+	set -e; for target in $(FUZZ_TARGETS); do \
+		cargo fuzz run --sanitizer none --codegen-units 16 $$target -- \
+			-max_total_time=$(FUZZ_SECONDS); \
+	done
 
 rock: setup-rock ## Leave a binary rock for LUA_VERSION in dist/
 	luarocks --lua-version=$(LUA_VERSION) make --pack-binary-rock $(ROCKSPEC)
@@ -108,5 +125,5 @@ install: rock-files
 	$(if $(COMMAND),install -D $(COMMAND) '$(BINDIR)/vshard')
 
 clean: ## Remove what was built
-	rm -rf build dist
+	rm -rf build dist fuzz/target
 	cargo clean

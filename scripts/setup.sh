@@ -2,7 +2,7 @@
 # Installs what a job needs and the machine lacks: Debian's packages with apt, the rest in .tools/.
 # A tool that is already on PATH is used as it is.
 #
-#   scripts/setup.sh run | rock | lint | suites | test
+#   scripts/setup.sh run | rock | lint | suites | test | fuzz
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -122,6 +122,10 @@ install_python_connector() {
     "$tools/venv/bin/pip" install --quiet --disable-pip-version-check tarantool
 }
 
+install_cargo_fuzz() {
+    cargo fuzz --version &>/dev/null || cargo install --locked --root "$tools" cargo-fuzz
+}
+
 has cargo || fail 'cargo is not on PATH: install Rust first'
 
 case ${1:-} in
@@ -145,5 +149,12 @@ test)
     want_for_suites
     install_packages
     ;;
-*) fail "usage: $0 run | rock | lint | suites | test" ;;
+fuzz)
+    want c++ build-essential
+    want pkg-config pkg-config
+    pkg-config --exists lua5.4 &>/dev/null || packages+=(liblua5.4-dev)
+    install_packages
+    install_cargo_fuzz
+    ;;
+*) fail "usage: $0 run | rock | lint | suites | test | fuzz" ;;
 esac

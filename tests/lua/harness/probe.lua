@@ -51,6 +51,12 @@ function probe.wait_alert(router, name)
     end)
 end
 
+function probe.wait_no_alert(router, name)
+    t.wait('the alert ' .. name .. ' to go', function()
+        return probe.alert(router, name) == nil
+    end)
+end
+
 -- The id of the instance that a router takes for a replicaset's master, or nil.
 function probe.master(router, replicaset)
     return router:exec(function(id)
@@ -62,6 +68,12 @@ end
 function probe.wait_master(router, node)
     t.wait(router.name .. ' to follow ' .. node.name, function()
         return probe.master(router, node.replicaset) == node.id
+    end)
+end
+
+function probe.wait_no_master(router, replicaset)
+    t.wait(router.name .. ' to give its master up', function()
+        return probe.master(router, replicaset) == nil
     end)
 end
 

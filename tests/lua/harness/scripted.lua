@@ -3,6 +3,7 @@
 --
 -- On such a node the global `script` has:
 --   is_master     what it says of itself; 'writable' to say what box says
+--   term          its election term, if it is to tell one
 --   asked         how many times it was asked
 --   hold, held    whether answers wait, and how many do; an answer is decided before it waits
 --   connections   how many were accepted
@@ -27,6 +28,9 @@ local function serve(options)
     function storage._call(command)
         assert(command == 'info', 'no such command')
         local answer = { is_master = is_master() }
+        if script.term then
+            answer.extended = { term = script.term, bucket_count = options.bucket_count }
+        end
         script.asked = script.asked + 1
         script.held = script.held + 1
         while script.hold do
