@@ -9,7 +9,8 @@ read_globals = {
     os = { fields = { 'environ', 'setenv' } },
     table = { fields = { 'copy', 'deepcopy', 'new', 'pack', 'unpack' } },
 }
-include_files = { 'lua', 'tests', 'examples', 'benches', 'rockspec', '.luacheckrc' }
+include_files = { '**/*.lua', 'rockspec/*', '.luacheckrc' }
+exclude_files = { '.tools', 'target', 'build' }
 
 -- Functions shipped to a node run there, among its globals.
 files['tests'] = { globals = { 'vshard', 'app' } }

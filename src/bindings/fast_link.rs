@@ -146,8 +146,14 @@ extern "C" fn deliver(link: &RefCell<Link>, parcel: &mut Parcel) -> i32 {
     })
 }
 
+unsafe extern "C" fn bucket_id(key: *const u8, size: u32, bucket_count: u32) -> u32 {
+    // SAFETY: Lua passes a string's bytes with their size.
+    crate::bucket::id_of(unsafe { std::slice::from_raw_parts(key, size as usize) }, bucket_count)
+}
+
 pub fn export(exports: &Exports) -> Result<()> {
     let functions = [
+        ("bucket_id", bucket_id as *mut c_void),
         ("send", send as *mut c_void),
         ("flush", flush as *mut c_void),
         ("fill", fill as *mut c_void),

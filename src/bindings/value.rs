@@ -185,5 +185,13 @@ pub fn export(exports: &Exports) -> Result<()> {
             lower: host.get("lower")?,
         })
     })?;
+    exports.function("from_json", |lua, text: LuaString| {
+        let value = serde_json::from_slice::<serde_json::Value>(&text.as_bytes()).ok();
+        super::to_lua(lua, &value)
+    })?;
+    exports.function("to_json", |_, value: Value| {
+        let value = value.to_serializable().deny_unsupported_types(false).sort_keys(true);
+        Ok(serde_json::to_string(&value).unwrap_or_else(|error| format!("unprintable: {error}")))
+    })?;
     exports.function("printable", |_, text: LuaString| Ok(crate::text::printable(text.as_bytes())))
 }

@@ -1,0 +1,304 @@
+-- Carries one request through its attempts in one replicaset. What follows each failure is
+-- decided in src/routing/retry.rs.
+
+local Future = require('vshard.cluster.future')
+local choice = require('vshard.cluster.choice')
+local errors = require('vshard.error')
+local host = require('vshard.host')
+local native = require('vshard.native')
+
+---@class vshard.CallOptions
+---@field timeout? number Seconds for the whole call, with all its waits and retries.
+---@field request_timeout? number Seconds for one attempt of a read.
+---@field is_async? boolean Return a future at once.
+---@field return_raw? boolean Leave the results encoded.
+---@field on_push? fun(context: any, message: any)
+---@field on_push_ctx? any
+---@field buffer? any An `ibuf` to receive the encoded reply.
+---@field skip_header? boolean
+
+---@class vshard.Request
+---@field func string
+---@field args any
+---@field deadline number
+---@field bucket? integer Present in a routed call.
+---@field is_write? boolean It goes to the master, and is not repeated if it may have run.
+---@field instance? vshard.Instance It goes to this instance, whatever its role.
+---@field prefers_master? boolean
+---@field prefers_replica? boolean
+---@field is_balanced? boolean
+---@field attempt_timeout? number
+---@field opts? vshard.CallOptions Present if they change how the reply is delivered.
+---@field is_internal? boolean The function refuses by returning `nil, err`, as storages do.
+---@field gives_up_on_dead? boolean It does not wait for an instance that is known to be down.
+---@field attempts? integer
+---@field tried? table<vshard.Instance, true>
+---@field link? vshard.Link The one that carried the last attempt.
+
+local ACCESS_DENIED, NO_SUCH_PROC = 42, 33
+
+local FAILURE_BY_REFUSAL = {
+    NON_MASTER = 'not_master',
+    WRONG_BUCKET = 'wrong_bucket',
+    BUCKET_IS_LOCKED = 'wrong_bucket',
+    TRANSFER_IS_IN_PROGRESS = 'wrong_bucket',
+}
+
+local call = {}
+
+call.SERVICE = 'vshard.storage._call'
+
+---Whether the options change how the reply is delivered.
+---@param opts vshard.CallOptions
+---@return any
+function call.is_special(opts)
+    return opts.is_async or opts.on_push or opts.return_raw or opts.buffer
+end
+
+---A request from a user's arguments. Raises an error if they are of the wrong types.
+---@param func any
+---@param args any
+---@param opts any
+---@param default_timeout number
+---@return vshard.Request
+function call.request(func, args, opts, default_timeout)
+    if host.is_null(opts) or opts == false then
+        opts = {}
+    elseif type(opts) ~= 'table' then
+        error('Usage: call(..., func, args, opts), where opts is a table', 0)
+    end
+    local timeout, attempt_timeout = host.lower(opts.timeout), host.lower(opts.request_timeout)
+    timeout = timeout or default_timeout
+    for _, seconds in ipairs({ timeout, attempt_timeout or timeout }) do
+        if type(seconds) ~= 'number' or seconds ~= seconds then
+            error('Usage: call(..., func, args, opts), where the timeouts are numbers', 0)
+        elseif seconds > timeout then
+            error('request_timeout must be <= timeout', 0)
+        end
+    end
+    if
+        opts.buffer and not host.is_tarantool
+        or opts.return_raw and not host.wire.has_raw_values
+    then
+        error('buffer needs Tarantool, and return_raw needs Tarantool 2.10', 0)
+    end
+    return {
+        func = func,
+        args = args,
+        deadline = host.clock() + math.min(timeout, host.FOREVER),
+        attempt_timeout = attempt_timeout,
+        opts = call.is_special(opts) and opts or nil,
+    }
+end
+
+---Why a request cannot be sent at all, if it cannot.
+---@param request vshard.Request
+---@return string?
+function call.flaw(request)
+    local args, opts = request.args, request.opts
+    if type(request.func) ~= 'string' then
+        return "the function's name must be a string"
+    elseif
+        not host.is_null(args)
+        and type(args) ~= 'table'
+        and type(args) ~= 'cdata'
+        and type(args) ~= 'userdata'
+    then
+        return "the function's arguments must be an array"
+    elseif opts and opts.is_async and (opts.on_push or opts.on_push_ctx) then
+        return 'an async call takes no on_push: read its pushes with future:pairs()'
+    end
+end
+
+---@param link vshard.Link
+---@param request vshard.Request
+---@return vshard.Outcome|'future', any
+local function attempt(link, request)
+    local opts = request.opts
+    local timeout = math.max(request.deadline - host.clock(), 0)
+    if request.attempt_timeout and not request.is_write then
+        timeout = math.max(math.min(timeout, request.attempt_timeout), 0)
+    end
+    if not opts then
+        return link:call(
+            request.func,
+            request.args,
+            request.bucket or 0,
+            request.is_write == true,
+            timeout
+        )
+    end
+    local future, deadline, seen = Future.start(link, request), host.clock() + timeout, 0
+    if opts.is_async and not future.outcome then
+        return 'future', future
+    end
+    while
+        opts.on_push
+        and future:await(math.max(deadline - host.clock(), 0), seen)
+        and future.pushes[seen + 1]
+    do
+        seen = seen + 1
+        opts.on_push(opts.on_push_ctx, future.pushes[seen][1])
+        future.pushes[seen] = {}
+    end
+    link:wait_on(future, deadline)
+    return future.outcome, --[[@as vshard.Outcome]]
+        future.value
+end
+
+---An error that one of the storage's own functions raised, and whether it shows that the storage
+---ran nothing. A user's function may raise the same errors after it has done a part of its work.
+---@param err vshard.Error
+---@return string failure, vshard.Error
+local function classify_raised(err)
+    err = errors.from_string(err.message) or err
+    local is_shut = (err.code == ACCESS_DENIED or err.code == NO_SUCH_PROC)
+        and err.type ~= 'ShardingError'
+        and err.message:find("'vshard.storage.", 1, true)
+    local is_unavailable = is_shut or errors.name_of(err) == 'STORAGE_IS_DISABLED'
+    return is_unavailable and 'unavailable' or 'other', err
+end
+
+---Nothing if the attempt went well.
+---@param request vshard.Request
+---@param link vshard.Link
+---@param outcome vshard.Outcome|'future'
+---@param value any
+---@return string? failure, vshard.Error?
+local function classify(request, link, outcome, value)
+    if outcome == 'result' or outcome == 'future' then
+        return nil
+    elseif outcome ~= 'values' then
+        local err = Future.error_of(link, outcome --[[@as vshard.Outcome]], value)
+        if outcome ~= 'raised' then
+            return outcome, err
+        elseif request.bucket or request.func:find('^vshard%.') then
+            return classify_raised(err)
+        end
+        return 'other', err
+    elseif type(value) == 'number' or not (request.bucket or request.is_internal) then
+        return nil
+    end
+    if type(value) == 'userdata' then
+        value = host.wire.split_raw(value) == true and { true } or value:decode()
+    end
+    -- A storage refuses with `nil, err`. A routed function that failed gives `false, err`.
+    if host.is_null(value[1]) and not host.is_null(value[2]) then
+        local failure = FAILURE_BY_REFUSAL[errors.name_of(value[2])]
+        local is_retried = failure and (request.bucket or failure == 'not_master')
+        return is_retried and failure or 'other', errors.make(value[2])
+    elseif request.bucket and value[1] ~= true then
+        return 'other', errors.make(host.lower(value[2]) or 'the storage gave no result')
+    end
+end
+
+---Returns the outcome 'result', 'values' or 'future' and its value; or nil, an error, and for a
+---bucket that is elsewhere the pause before it is looked for.
+---The last three arguments describe a first attempt that the caller has made itself.
+---@param replicaset vshard.Replicaset
+---@param request vshard.Request
+---@param link? vshard.Link
+---@param outcome? vshard.Outcome|'future'
+---@param value? any
+---@return string? outcome, any value_or_error, number? pause
+function call.perform(replicaset, request, link, outcome, value)
+    local failure, err
+    while true do
+        if not outcome then
+            local outage
+            link, outage = choice.link(replicaset, request)
+            if not link then
+                return nil, outage, replicaset.is_removed and 0 or nil
+            end
+            outcome, value = attempt(link, request)
+        end
+        ---@cast link vshard.Link
+        request.link = link
+        local earlier = err
+        failure, err = classify(request, link, outcome, value)
+        if not failure then
+            return outcome, value
+        end
+        request.attempts = (request.attempts or 0) + 1
+        local is_write = request.is_write == true
+        local next_step, pause, recheck =
+            native.retry(failure, is_write, replicaset.is_auto, request.attempts)
+        if failure == 'timed_out' then
+            replicaset.cluster.native:note_timeout(replicaset.id, link.instance.id)
+            link:probe(replicaset.cluster.config.options.failover.ping_timeout)
+        end
+        if recheck then
+            replicaset:recheck()
+        end
+        if not is_write then
+            choice.pass_over(request, link.instance)
+        end
+        if next_step == 'reroute' then
+            return nil, err, pause
+        elseif next_step == 'return' or request.opts and request.opts.is_async then
+            return nil, err
+        end
+        -- An attempt with no time left could only turn a known refusal into an unknown outcome.
+        replicaset:wait(request.deadline, pause)
+        if request.deadline - host.clock() <= pause then
+            if failure == 'unavailable' and not is_write and not request.instance then
+                err = errors.new('REPLICASET_IN_BACKOFF', replicaset.id, err)
+            end
+            return nil, failure == 'timed_out' and earlier or err
+        end
+        replicaset.stats.retries = replicaset.stats.retries + 1
+        outcome = nil
+    end
+end
+
+---Makes one of the module's own calls. Returns the first result, or `nil, err`.
+---@param replicaset vshard.Replicaset
+---@param request vshard.Request
+---@return any, vshard.Error?
+function call.ask(replicaset, request)
+    request.is_internal = true
+    local outcome, value = call.perform(replicaset, request)
+    if outcome then
+        return host.lower(value[1])
+    end
+    return nil, value
+end
+
+---Like `ask`, of a replicaset's master.
+---@param replicaset vshard.Replicaset
+---@param func string
+---@param args table
+---@param timeout number
+---@return any, vshard.Error?
+function call.master(replicaset, func, args, timeout)
+    local deadline = host.clock() + timeout
+    return call.ask(replicaset, { func = func, args = args, deadline = deadline, is_write = true })
+end
+
+---Starts one of the module's own calls on one connection, with no retries.
+---@param link vshard.Link
+---@param func string
+---@param args table|string
+---@param opts? vshard.CallOptions
+---@return vshard.Future
+function call.start(link, func, args, opts)
+    return Future.start(link, { func = func, args = args, opts = opts, deadline = 0 })
+end
+
+---Waits for a call from `start`, and gives it up at the deadline. Returns its first result, or
+---`nil, err`.
+---@param future vshard.Future
+---@param deadline number
+---@return any, vshard.Error?
+function call.finish(future, deadline)
+    future.link:wait_on(future, deadline)
+    local request = { func = call.SERVICE, is_internal = true, deadline = deadline }
+    local failure, err =
+        classify(request, future.link, future.outcome --[[@as vshard.Outcome]], future.value)
+    if failure then
+        return nil, err
+    end
+    return host.lower(future.value[1])
+end
+
+return call

@@ -1,0 +1,113 @@
+-- Chooses the instance for a request, and waits for a link to it.
+
+local errors = require('vshard.error')
+local host = require('vshard.host')
+
+-- A failed link may be opened again after a moment, and no news announces that.
+local RETRY_PAUSE = 0.06
+-- A read gives an instance this part of its time to accept a connection, then tries another.
+local CONNECT_SHARE = 0.25
+
+local NO_ONE = {}
+
+---@param replicaset vshard.Replicaset
+---@param request vshard.Request
+---@return vshard.Instance?
+local function pick_reader(replicaset, request)
+    local readers, master, tried = replicaset.readers, replicaset.master, request.tried or NO_ONE
+    if request.prefers_master and master and not master.view.trouble and not tried[master] then
+        return master
+    end
+    local healthy = replicaset.healthy_readers
+    for rank = 1, healthy do
+        local index = rank
+        if request.is_balanced then
+            replicaset.turn = replicaset.turn % healthy + 1
+            index = replicaset.turn
+        end
+        local reader = readers[index]
+        local is_wanted = not (request.prefers_replica and reader == master)
+        if is_wanted and not tried[reader] and reader:can_connect() then
+            return reader
+        end
+    end
+    for _, reader in ipairs(readers) do
+        if not tried[reader] and reader:can_connect() then
+            return reader
+        end
+    end
+    request.tried = nil
+    return readers[1]
+end
+
+---@param replicaset vshard.Replicaset
+---@param request vshard.Request
+---@param instance? vshard.Instance
+---@return vshard.Error
+local function outage(replicaset, request, instance)
+    if instance then
+        return errors.no_connection('Instance ' .. instance:describe_outage())
+    elseif request.is_write then
+        return replicaset:missing_master()
+    end
+    local err = errors.new('UNREACHABLE_REPLICASET', replicaset.id, request.bucket)
+    return errors.because(err, replicaset:describe())
+end
+
+local choice = {}
+
+---Has a read try the other instances before this one again.
+---@param request vshard.Request
+---@param instance vshard.Instance
+function choice.pass_over(request, instance)
+    request.tried = request.tried or {}
+    request.tried[instance] = true
+end
+
+---An open link for the request. One that must not wait may get a link that is connecting.
+---@param replicaset vshard.Replicaset
+---@param request vshard.Request
+---@return vshard.Link?, vshard.Error?
+function choice.link(replicaset, request)
+    replicaset:demand()
+    local must_not_wait = request.opts and request.opts.is_async
+    local reader, patience, has_hurried
+    while true do
+        local instance = request.instance
+        if not instance and request.is_write then
+            instance = replicaset.master
+        elseif not instance then
+            if
+                reader
+                and (not reader.link or reader.link.state ~= 'open' and host.clock() >= patience)
+            then
+                choice.pass_over(request, reader)
+                reader = nil
+            end
+            if not reader then
+                local share = (request.deadline - host.clock()) * CONNECT_SHARE
+                reader = pick_reader(replicaset, request)
+                patience = host.clock() + math.min(request.attempt_timeout or share, share)
+            end
+            instance = reader or must_not_wait and replicaset.master or nil
+        end
+        local link = instance and instance:connect()
+        if link and (link.state == 'open' or must_not_wait) then
+            return link
+        end
+        if not link and not has_hurried then
+            has_hurried = true
+            replicaset:hurry()
+        end
+        local is_hopeless = replicaset.is_removed
+            or instance and instance.is_removed
+            or request.is_write and not instance and not replicaset.is_auto
+            or request.gives_up_on_dead and instance and instance:is_down()
+        local pause = reader and link and math.max(patience - host.clock(), 0) or RETRY_PAUSE
+        if must_not_wait or is_hopeless or not replicaset:wait(request.deadline, pause) then
+            return nil, outage(replicaset, request, instance)
+        end
+    end
+end
+
+return choice

@@ -1,0 +1,187 @@
+-- The cluster as one router or storage sees it. One fiber waits for the runtime's news and
+-- applies it, so that everyone else reads plain tables.
+
+local Replicaset = require('vshard.cluster.replicaset')
+local host = require('vshard.host')
+local log = require('vshard.log')
+local native = require('vshard.native')
+
+-- The fiber also wakes this often with no news: a fork leaves no thread to send any.
+local TICK = 1
+-- A storage stops watching a replicaset that it has not used for this long.
+local IDLE_TIME = 90
+-- A failure of a background task is an alert for this long.
+local CRASH_ALERT_TIME = 3600
+
+---@class vshard.ClusterEvents
+---@field master_changed fun(replicaset: vshard.Replicaset, new: vshard.Instance?, old: vshard.Instance?)
+---@field updated fun() After news of any replicaset.
+---@field is_needed? fun(replicaset: vshard.Replicaset): boolean Without it, all are watched.
+
+---@class vshard.Cluster
+---@field config vshard.Config
+---@field native any
+---@field events vshard.ClusterEvents
+---@field replicasets table<string, vshard.Replicaset>
+---@field is_stopped? boolean
+---@field private aliases table<string, vshard.Replicaset>
+---@field private opening table<integer, vshard.Link>
+---@field private crash? { text: string, at: number }
+---@field private swept_at number
+local Cluster = require('vshard.reload').class('Cluster')
+
+---The caller goes on with `configure`, before it yields.
+---@param name string
+---@param config vshard.Config
+---@param events vshard.ClusterEvents
+---@return vshard.Cluster
+function Cluster.new(name, config, events)
+    local cluster = setmetatable({
+        native = assert(native.cluster(config.native, host.wire.features)),
+        events = events,
+        replicasets = {},
+        opening = {},
+        swept_at = host.clock(),
+    }, Cluster)
+    host.spawn('vshard.news.' .. name, cluster.follow_news, cluster)
+    return cluster
+end
+
+---@private
+---@param replicaset vshard.Replicaset
+function Cluster:remove(replicaset)
+    self.replicasets[replicaset.id], replicaset.is_removed = nil, true
+    for id in pairs(replicaset.instances) do
+        replicaset:remove_instance(id)
+    end
+    replicaset.master = nil
+    replicaset:release()
+end
+
+---Does not yield. Connections that the new config still describes are kept.
+---@param config vshard.Config
+function Cluster:configure(config)
+    local sharding = config.options.sharding
+    for _, pair in ipairs(assert(self.native:reconfigure(config.native))) do
+        self.replicasets[pair[1]]:remove_instance(pair[2])
+    end
+    self.config, self.aliases = config, {}
+    for id, replicaset in pairs(self.replicasets) do
+        if not sharding[id] then
+            self:remove(replicaset)
+        end
+    end
+    for id, options in pairs(sharding) do
+        local replicaset = self.replicasets[id] or Replicaset.new(self, id)
+        self.replicasets[id], self.aliases[options.uuid or id] = replicaset, replicaset
+        replicaset:configure(options)
+    end
+    for _, replicaset in pairs(self.replicasets) do
+        if not self.events.is_needed or self.events.is_needed(replicaset) then
+            replicaset:demand()
+        end
+    end
+end
+
+---A replicaset by the id that a peer or an old record gives it: its key, or its UUID.
+---@param id any
+---@return vshard.Replicaset?
+function Cluster:find(id)
+    return type(id) == 'string' and (self.replicasets[id] or self.aliases[id:lower()]) or nil
+end
+
+---Has the runtime connect a link.
+---@param link vshard.Link
+function Cluster:open(link)
+    local ticket, reason = self.native:connect(link.instance.replicaset.id, link.instance.id)
+    if ticket then
+        self.opening[ticket] = link
+    else
+        link:close(reason)
+    end
+end
+
+---@private
+---@param text string
+function Cluster:note_crash(text)
+    self.crash = { text = text, at = host.clock() }
+    log.error('a background task failed and was restarted: %s', text)
+end
+
+---What went wrong in a background task lately, if anything did.
+---@return string?
+function Cluster:recent_crash()
+    return self.crash and host.clock() < self.crash.at + CRASH_ALERT_TIME and self.crash.text or nil
+end
+
+---@private
+function Cluster:release_idle()
+    local now = host.clock()
+    if self.events.is_needed and now > self.swept_at + IDLE_TIME / 4 then
+        self.swept_at = now
+        for _, replicaset in pairs(self.replicasets) do
+            local is_idle = replicaset.is_watched and now > replicaset.used_at + IDLE_TIME
+            if is_idle and not self.events.is_needed(replicaset) then
+                replicaset:release()
+            end
+        end
+    end
+end
+
+---@private
+function Cluster:apply_news()
+    local news = assert(self.native:take_news())
+    for ticket, connection in pairs(news.connections) do
+        local link = self.opening[ticket]
+        self.opening[ticket] = nil
+        if type(connection) == 'string' then
+            link:close(connection)
+        else
+            link:open(connection)
+            link.instance.replicaset:refresh()
+        end
+    end
+    for id, view in pairs(news.views) do
+        self.replicasets[id]:update(view)
+    end
+    for _, text in ipairs(news.crashes) do
+        self:note_crash(text)
+    end
+    if next(news.views) then
+        self.events.updated()
+    end
+    self:release_idle()
+end
+
+---@package
+function Cluster:follow_news()
+    local descriptor = self.native:descriptor()
+    while not self.is_stopped do
+        host.iowait(descriptor, 'R', TICK)
+        if not pcall(host.check_cancelled) then
+            return
+        end
+        if not self.is_stopped then
+            local ok, err = pcall(self.apply_news, self)
+            if not ok then
+                self:note_crash(tostring(err))
+            end
+        end
+    end
+    self.native:close()
+end
+
+---Ends the runtime's tasks. Each connection closes once its calls in flight have ended.
+function Cluster:stop()
+    self.is_stopped = true
+    for _, link in pairs(self.opening) do
+        link:close('is not in use any more')
+    end
+    for _, replicaset in pairs(self.replicasets) do
+        self:remove(replicaset)
+    end
+    self.opening, self.aliases = {}, {}
+    self.native:stop()
+end
+
+return Cluster

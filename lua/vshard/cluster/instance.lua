@@ -1,0 +1,135 @@
+-- One storage as this process sees it: what the monitor last reported, and the link to it.
+
+local Link = require('vshard.cluster.link')
+local consts = require('vshard.consts')
+local host = require('vshard.host')
+local log = require('vshard.log')
+
+-- After a link fails while the monitor's connection is well, the next one waits this long.
+local REOPEN_PAUSE = 0.05
+
+---@class vshard.InstanceView
+---@field is_connected? boolean
+---@field is_master? boolean
+---@field is_ours? boolean
+---@field is_lagging? boolean
+---@field trouble? { kind: string, text: string }
+---@field bucket_count? integer
+---@field highest_bucket? integer
+
+---@class vshard.Instance
+---@field id string
+---@field label string How messages name it.
+---@field options vshard.InstanceOptions
+---@field replicaset vshard.Replicaset
+---@field view vshard.InstanceView
+---@field link? vshard.Link Open or connecting.
+---@field link_error? string Why the last one ended.
+---@field network_timeout number The default timeout of a direct write.
+---@field net_box? any A `net.box` connection, if someone has asked for one.
+---@field is_removed? boolean
+---@field private reopen_at number
+local Instance = require('vshard.reload').class('Instance')
+
+---@param replicaset vshard.Replicaset
+---@param id string
+---@return vshard.Instance
+function Instance.new(replicaset, id)
+    return setmetatable({
+        id = id,
+        replicaset = replicaset,
+        view = {},
+        reopen_at = 0,
+        network_timeout = consts.CALL_TIMEOUT_MIN,
+    }, Instance)
+end
+
+---@param options vshard.InstanceOptions
+function Instance:configure(options)
+    local is_named_apart = options.name and options.name ~= self.id
+    local details = (is_named_apart and options.name .. ', ' or '') .. options.uri.safe
+    self.options, self.label = options, ('%s (%s)'):format(self.id, details)
+end
+
+---The monitor has tried to reach it, and has failed.
+---@return boolean
+function Instance:is_down()
+    return self.view.trouble ~= nil and not self.view.is_connected
+end
+
+---The instance and its state, as a sentence.
+---@return string
+function Instance:describe()
+    local view = self.view
+    local state = view.trouble and view.trouble.text
+        or not view.is_connected and 'has not answered yet'
+        or view.is_master and 'says that it is master'
+        or 'is read-only, or not marked as master'
+    return self.label .. ' ' .. state
+end
+
+---Why there is no open link to it.
+---@return string
+function Instance:describe_outage()
+    local trouble = self.view.trouble
+    return self.label
+        .. ' '
+        .. (trouble and trouble.text or self.link_error or 'has not answered yet')
+end
+
+---@param view vshard.InstanceView
+function Instance:update(view)
+    local old = self.view.trouble
+    self.view = view
+    if view.trouble and (not old or old.text ~= view.trouble.text) then
+        log.warn('instance %s %s', self.label, view.trouble.text)
+    elseif old and not view.trouble and view.is_connected then
+        log.info('instance %s is back', self.label)
+    end
+    if self.link and self:is_down() then
+        self:forget_link(self.link, view.trouble.text)
+    end
+end
+
+---It has a link, or opening one is not known to be futile.
+---@return boolean
+function Instance:can_connect()
+    return self.link ~= nil
+        or not (self.is_removed or self:is_down() or host.clock() < self.reopen_at)
+end
+
+---The link to the instance, which may still be connecting. Nil if connecting is futile now.
+---@return vshard.Link?
+function Instance:connect()
+    if not self.link and self:can_connect() then
+        self.link = Link.new(self)
+        self.replicaset.cluster:open(self.link)
+    end
+    return self.link
+end
+
+---Gives a link no more calls. Those in flight go on.
+---@param link vshard.Link
+---@param reason string
+function Instance:forget_link(link, reason)
+    if self.link == link then
+        self.link, self.link_error, self.reopen_at = nil, reason, host.clock() + REOPEN_PAUSE
+        link:retire()
+        self.replicaset:recheck()
+        self.replicaset:refresh()
+    end
+end
+
+---Gives up the connections.
+function Instance:disconnect()
+    local link, net_box = self.link, self.net_box
+    self.link, self.net_box, self.view = nil, nil, {}
+    if link then
+        link:retire()
+    end
+    if net_box then
+        host.spawn('vshard.disconnect', pcall, net_box.close, net_box)
+    end
+end
+
+return Instance

@@ -1,0 +1,240 @@
+-- One replicaset as this process sees it. It lasts for as long as the config lists its id.
+
+local Instance = require('vshard.cluster.instance')
+local errors = require('vshard.error')
+local host = require('vshard.host')
+local log = require('vshard.log')
+local stats = require('vshard.cluster.stats')
+
+-- Waiting calls have dead instances tried again at most this often.
+local RECONNECT_PAUSE = 0.05
+
+---@class vshard.Replicaset
+---@field id string
+---@field cluster vshard.Cluster
+---@field options vshard.ReplicasetOptions
+---@field is_auto boolean
+---@field instances table<string, vshard.Instance>
+---@field master? vshard.Instance
+---@field rivals vshard.Instance[] Others that say they are master.
+---@field readers vshard.Instance[] The connected instances, in the order to try them.
+---@field healthy_readers integer How many of those, from the first, are in good health.
+---@field best_reader? vshard.Instance
+---@field write_link vshard.Link|false The open link to the master.
+---@field read_link vshard.Link|false The open link to the first reader.
+---@field turn integer Rotates balanced reads.
+---@field bucket_count integer Buckets that a router has routes to here.
+---@field stats vshard.Stats
+---@field changed vshard.Cond Broadcast on any news of its instances and links.
+---@field is_watched boolean
+---@field is_removed? boolean
+---@field used_at number
+---@field private last_master? vshard.Instance
+---@field private reconnected_at number
+local Replicaset = require('vshard.reload').class('Replicaset')
+
+---@param cluster vshard.Cluster
+---@param id string
+---@return vshard.Replicaset
+function Replicaset.new(cluster, id)
+    local replicaset = setmetatable({
+        id = id,
+        cluster = cluster,
+        instances = {},
+        rivals = {},
+        readers = {},
+        healthy_readers = 0,
+        write_link = false,
+        read_link = false,
+        turn = 0,
+        bucket_count = 0,
+        stats = stats.new(),
+        changed = host.cond(),
+        is_watched = false,
+        used_at = 0,
+        reconnected_at = 0,
+    }, Replicaset)
+    replicaset.stats.masterless_since = host.clock()
+    return replicaset
+end
+
+---@private
+---@param master? vshard.Instance
+function Replicaset:set_master(master)
+    local old, counters = self.master, self.stats
+    if master == old then
+        return
+    end
+    self.master = master
+    if master then
+        local now = host.clock()
+        counters.masterless_seconds = counters.masterless_seconds
+            + now
+            - (counters.masterless_since or now)
+        counters.masterless_since = nil
+        if self.last_master and self.last_master.id ~= master.id then
+            counters.master_changes = counters.master_changes + 1
+        end
+        self.last_master = master
+    else
+        counters.masterless_since = host.clock()
+    end
+    if self.is_auto and self.is_watched then
+        log.info('the master of %s is %s', self.id, master and master.label or 'not known')
+    end
+    self.cluster.events.master_changed(self, master, old)
+end
+
+---@param id string An instance that has left the config, or is now reached in another way.
+function Replicaset:remove_instance(id)
+    local instance = self.instances[id]
+    self.instances[id], instance.is_removed = nil, true
+    instance:disconnect()
+end
+
+---@param options vshard.ReplicasetOptions
+function Replicaset:configure(options)
+    self.options, self.is_auto = options, options.master.mode == 'auto'
+    for id, instance_options in pairs(options.instances) do
+        self.instances[id] = self.instances[id] or Instance.new(self, id)
+        self.instances[id]:configure(instance_options)
+    end
+    local readers, healthy = {}, 0
+    for rank, reader in ipairs(self.readers) do
+        if not reader.is_removed then
+            table.insert(readers, reader)
+            healthy = healthy + (rank <= self.healthy_readers and 1 or 0)
+        end
+    end
+    self.readers, self.healthy_readers = readers, healthy
+    if not self.is_auto then
+        self.rivals = {}
+        self:set_master(self.instances[options.master.id])
+    elseif self.master and (self.master.is_removed or not self.is_watched) then
+        self:set_master(nil)
+    end
+    self:refresh()
+end
+
+---Takes in a view from the runtime: see src/routing/view.rs.
+---@param view table
+function Replicaset:update(view)
+    local function instances_of(ids)
+        local list = {}
+        for i, id in ipairs(ids) do
+            list[i] = self.instances[id]
+        end
+        return list
+    end
+    for _, pair in ipairs(view.instances) do
+        self.instances[pair[1]]:update(pair[2])
+    end
+    if #view.rivals > #self.rivals then
+        log.warn('replicaset %s has several masters', self.id)
+    end
+    self.rivals, self.readers = instances_of(view.rivals), instances_of(view.readers)
+    self.healthy_readers, self.best_reader = view.healthy_readers, self.instances[view.best_reader]
+    self:set_master(self.instances[view.master])
+    self:refresh()
+end
+
+---@param instance? vshard.Instance
+---@return vshard.Link|false
+local function open_link(instance)
+    local link = instance and instance.link
+    return link ~= nil and link.state == 'open' and link
+end
+
+---Brings the shortcuts of the fast path up to date, and wakes the calls that wait.
+function Replicaset:refresh()
+    self.write_link, self.read_link = open_link(self.master), open_link(self.readers[1])
+    self.changed:broadcast()
+end
+
+---Has the runtime watch the replicaset. A storage watches only those that it is using.
+function Replicaset:demand()
+    self.used_at = host.clock()
+    if not self.is_watched and not self.is_removed then
+        self.is_watched = assert(self.cluster.native:watch(self.id))
+    end
+end
+
+---Stops watching, and gives up the connections.
+function Replicaset:release()
+    self.is_watched = false
+    self.cluster.native:unwatch(self.id)
+    for _, instance in pairs(self.instances) do
+        instance:disconnect()
+    end
+    self.readers, self.rivals, self.healthy_readers = {}, {}, 0
+    if self.is_auto then
+        self.master = nil
+    end
+    self:refresh()
+end
+
+---Has every connected instance asked about itself now.
+function Replicaset:recheck()
+    self.cluster.native:recheck(self.id, false)
+end
+
+---Like `recheck`, for a caller who is about to wait. It also has dead instances tried again,
+---unless one of them turned us away: that one would only do so again.
+function Replicaset:hurry()
+    local should_reconnect = host.clock() > self.reconnected_at + RECONNECT_PAUSE
+    for _, instance in pairs(self.instances) do
+        if instance:is_down() and instance.view.trouble.kind ~= 'unreachable' then
+            should_reconnect = false
+        end
+    end
+    if should_reconnect then
+        self.reconnected_at = host.clock()
+    end
+    self.cluster.native:recheck(self.id, should_reconnect)
+end
+
+---Waits for news, at most `longest` seconds. Returns false once the deadline has passed.
+---@param deadline number
+---@param longest? number
+---@return boolean
+function Replicaset:wait(deadline, longest)
+    local left = deadline - host.clock()
+    if left > 0 then
+        self.changed:wait(math.min(left, longest or host.FOREVER))
+    end
+    return left > 0
+end
+
+---The state of each instance, as the cause of an error.
+---@return string
+function Replicaset:describe()
+    local states = {}
+    for _, instance in pairs(self.instances) do
+        table.insert(states, instance:describe())
+    end
+    table.sort(states)
+    return #states > 0 and table.concat(states, '; ') or 'it has no instances'
+end
+
+---@return vshard.Error
+function Replicaset:missing_master()
+    local cause = self.is_auto and self:describe() or 'no instance has master = true in the config'
+    return errors.because(errors.new('MISSING_MASTER', self.id), cause)
+end
+
+---@param deadline number
+---@return vshard.Instance?, vshard.Error?
+function Replicaset:await_master(deadline)
+    self:demand()
+    if not self.master and self.is_auto then
+        self:hurry()
+    end
+    while not self.master do
+        if not self.is_auto or self.is_removed or not self:wait(deadline) then
+            return nil, self:missing_master()
+        end
+    end
+    return self.master
+end
+
+return Replicaset

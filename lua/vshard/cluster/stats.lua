@@ -1,0 +1,54 @@
+-- Counters of one replicaset's calls, cheap enough for the path of every call.
+
+local ceil, log, max, min = math.ceil, math.log, math.max, math.min
+
+local FIRST_BOUND = 0.00025
+local BOUND_COUNT = 16
+
+---@class vshard.Stats
+---@field calls integer Routed calls that have ended.
+---@field errors integer Those of them that returned an error.
+---@field retries integer
+---@field latency integer[] Calls by the first of `BOUNDS` that they were within, then the rest.
+---@field latency_sum number
+---@field master_changes integer
+---@field masterless_seconds number Spells that have ended.
+---@field masterless_since? number When the present one began.
+
+local stats = {}
+
+---Upper bounds of the latency histogram, in seconds. Each is twice the last.
+---@type number[]
+stats.BOUNDS = {}
+for i = 1, BOUND_COUNT do
+    stats.BOUNDS[i] = FIRST_BOUND * 2 ^ (i - 1)
+end
+
+---@return vshard.Stats
+function stats.new()
+    local latency = {}
+    for i = 1, BOUND_COUNT + 1 do
+        latency[i] = 0
+    end
+    return {
+        calls = 0,
+        errors = 0,
+        retries = 0,
+        latency = latency,
+        latency_sum = 0,
+        master_changes = 0,
+        masterless_seconds = 0,
+    }
+end
+
+---@param counters vshard.Stats
+---@param seconds number
+function stats.count_call(counters, seconds)
+    local index = min(ceil(log(max(seconds * (1 / FIRST_BOUND), 1), 2)), BOUND_COUNT) + 1
+    local latency = counters.latency
+    latency[index] = latency[index] + 1
+    counters.calls = counters.calls + 1
+    counters.latency_sum = counters.latency_sum + seconds
+end
+
+return stats

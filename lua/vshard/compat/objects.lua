@@ -1,0 +1,319 @@
+-- The replicaset and replica objects that `route` and `routeall` give. They are views of the
+-- cluster's own state, made anew by each `cfg`. No password is among the fields that print.
+
+local call = require('vshard.cluster.call')
+local choice = require('vshard.cluster.choice')
+local consts = require('vshard.consts')
+local errors = require('vshard.error')
+local host = require('vshard.host')
+local net_box = require('vshard.compat.net_box')
+local parallel = require('vshard.parallel')
+
+local SEARCH_TIMEOUT = 5
+
+---What an object stands for, and whether its config has been replaced.
+---@alias vshard.Binding { target: any, edition: { is_outdated: boolean?, config: vshard.Config } }
+
+---@param timeout any
+---@return number
+local function deadline_after(timeout)
+    return host.clock() + math.min(host.lower(timeout) or host.FOREVER, host.FOREVER)
+end
+
+---@param replicaset vshard.Replicaset
+---@param request vshard.Request
+---@return string? outcome, any value_or_error
+local function try(replicaset, request)
+    local flaw = call.flaw(request)
+    if flaw then
+        return nil, errors.make(flaw)
+    end
+    return call.perform(replicaset, request)
+end
+
+---What a direct call returns: its first three results, or `nil, err`.
+---@param outcome? string
+---@param value any
+---@return any, any, any
+local function results_of(outcome, value)
+    if not outcome then
+        return nil, value
+    elseif outcome == 'future' or type(value) ~= 'table' then
+        return value, nil, nil
+    elseif host.is_null(value[1]) then
+        return nil, value[2], value[3]
+    end
+    return value[1], value[2], value[3]
+end
+
+---@param how table Fields of the request.
+---@return function
+local function reader(how)
+    return function(replicaset, _, func, args, opts)
+        local request = call.request(func, args, opts, consts.CALL_TIMEOUT_MAX)
+        request.prefers_replica, request.is_balanced = how.prefers_replica, how.is_balanced
+        return results_of(try(replicaset, request))
+    end
+end
+
+-- Each method takes what the object stands for, the object, and the caller's arguments.
+local replicaset_methods = {
+    callro = reader({}),
+    callbro = reader({ is_balanced = true }),
+    callre = reader({ prefers_replica = true }),
+    callbre = reader({ prefers_replica = true, is_balanced = true }),
+}
+
+---With no timeout given, each timeout doubles the next call's, and each answer shortens it.
+---@param replicaset vshard.Replicaset
+function replicaset_methods.callrw(replicaset, _, func, args, opts)
+    local master = replicaset.master
+    local request =
+        call.request(func, args, opts, master and master.network_timeout or SEARCH_TIMEOUT)
+    request.is_write = true
+    local first, second, third = results_of(try(replicaset, request))
+    if master and not (type(opts) == 'table' and (opts.timeout or opts.is_async)) then
+        local has_timed_out = first == nil and host.clock() >= request.deadline
+        local timeout = master.network_timeout * (has_timed_out and 2 or 0.95)
+        master.network_timeout =
+            math.max(math.min(timeout, consts.CALL_TIMEOUT_MAX), consts.CALL_TIMEOUT_MIN)
+    end
+    return first, second, third
+end
+
+replicaset_methods.call = replicaset_methods.callrw
+
+---Runs `job` for each instance but `opts.except`. Returns the results, or `nil, err, id`.
+---@param replicaset vshard.Replicaset
+---@param opts table
+---@param job fun(instance: vshard.Instance): any, any
+local function on_each(replicaset, opts, job)
+    local results, failures = parallel(replicaset.instances, function(instance, id)
+        if id ~= opts.except then
+            return job(instance)
+        end
+    end)
+    local id, err = next(failures)
+    if id then
+        return nil, err, id
+    end
+    return results
+end
+
+---@param replicaset vshard.Replicaset
+function replicaset_methods.map_call(replicaset, _, func, args, opts)
+    opts = opts or {}
+    return on_each(replicaset, opts, function(instance)
+        local request =
+            call.request(func, args, { timeout = opts.timeout }, consts.CALL_TIMEOUT_MIN)
+        request.instance, request.is_write = instance, true
+        local outcome, value = try(replicaset, request)
+        return outcome and value, not outcome and value or nil
+    end)
+end
+
+---@param replicaset vshard.Replicaset
+---@param deadline number
+---@param instance? vshard.Instance By default, the master.
+---@return number? time_left, vshard.Error?
+local function await_link(replicaset, deadline, instance)
+    local request = { func = '', deadline = deadline, is_write = true, instance = instance }
+    local link, err = choice.link(replicaset, request)
+    if link then
+        return math.max(deadline - host.clock(), 0)
+    end
+    return nil,
+        errors.name_of(err) and err or errors.because(errors.timeout(), errors.describe(err))
+end
+
+---@param replicaset vshard.Replicaset
+function replicaset_methods.wait_connected(replicaset, _, timeout)
+    return await_link(replicaset, deadline_after(timeout))
+end
+
+---@param replicaset vshard.Replicaset
+function replicaset_methods.wait_connected_all(replicaset, _, opts)
+    opts = opts or {}
+    local deadline = deadline_after(opts.timeout)
+    local ok, err, id = on_each(replicaset, opts, function(instance)
+        return await_link(replicaset, deadline, instance)
+    end)
+    if not ok then
+        return nil, err, id
+    end
+    return math.max(deadline - host.clock(), 0)
+end
+
+---@param replicaset vshard.Replicaset
+function replicaset_methods.wait_master(replicaset, object, timeout)
+    local deadline = deadline_after(timeout)
+    local master, err = replicaset:await_master(deadline)
+    if not master then
+        return nil, err
+    end
+    return object.replicas[master.id], math.max(deadline - host.clock(), 0)
+end
+
+---Returns whether the master is known, whether it was known before, and the error if not.
+---@param replicaset vshard.Replicaset
+function replicaset_methods.locate_master(replicaset)
+    if replicaset.master or not replicaset.is_auto then
+        replicaset:recheck()
+        return true, true
+    end
+    local master, err = replicaset:await_master(host.clock() + consts.CALL_TIMEOUT_MIN)
+    return master ~= nil, false, err
+end
+
+---@param replicaset vshard.Replicaset
+function replicaset_methods.connect_master(replicaset, object)
+    if not replicaset.master then
+        return nil, replicaset:missing_master()
+    end
+    replicaset.master:connect()
+    return object.master.conn
+end
+
+replicaset_methods.connect = replicaset_methods.connect_master
+
+---@param replicaset vshard.Replicaset
+function replicaset_methods.connect_all(replicaset)
+    replicaset:demand()
+    for _, instance in pairs(replicaset.instances) do
+        instance:connect()
+    end
+end
+
+-- Fields that change, or that must not print, are looked up when they are read.
+local replicaset_fields = {
+    master = function(replicaset, object)
+        return replicaset.master and object.replicas[replicaset.master.id]
+    end,
+    replica = function(replicaset, object)
+        return replicaset.readers[1] and object.replicas[replicaset.readers[1].id]
+    end,
+    bucket_count = function(replicaset)
+        return replicaset.bucket_count
+    end,
+}
+
+local replica_methods = {}
+
+---Returns true and the results, or `false, nil, err`.
+---@param instance vshard.Instance
+function replica_methods.call(instance, _, func, args, opts)
+    local request = call.request(func, args, opts, instance.network_timeout)
+    request.instance, request.is_write = instance, true
+    local outcome, value = try(instance.replicaset, request)
+    if not outcome then
+        return false, nil, value
+    end
+    return true, results_of(outcome, value)
+end
+
+---@param instance vshard.Instance
+function replica_methods.is_connected(instance)
+    instance.replicaset:demand()
+    return instance.view.is_connected == true
+end
+
+---@param instance vshard.Instance
+function replica_methods.safe_uri(instance)
+    return instance.options.uri.safe
+end
+
+local replica_fields = {
+    uri = function(instance, _, edition)
+        return edition.config:instance_source(instance.replicaset.id, instance.id).uri
+    end,
+    conn = function(instance, _, edition)
+        return not edition.is_outdated and net_box.connection(instance) or nil
+    end,
+    net_timeout = function(instance)
+        return instance.network_timeout
+    end,
+}
+
+---@param kind string
+---@param methods table<string, function>
+---@param fields table<string, function>
+---@return fun(object: table, target: any, edition: table, text: fun(): string): table
+local function maker(kind, methods, fields)
+    local checked = {}
+    for name, method in pairs(methods) do
+        checked[name] = function(object, ...)
+            ---@type vshard.Binding
+            local binding = getmetatable(object)
+            if type(binding) ~= 'table' or binding.edition == nil then
+                error(('Use %s:%s(...) instead of %s.%s(...)'):format(kind, name, kind, name), 2)
+            elseif binding.edition.is_outdated then
+                return nil, errors.new('OBJECT_IS_OUTDATED')
+            elseif host.catch_up then
+                host.catch_up()
+            end
+            return method(binding.target, object, ...)
+        end
+    end
+    local function index(object, key)
+        local binding = getmetatable(object)
+        if fields[key] then
+            return fields[key](binding.target, object, binding.edition)
+        end
+        return checked[key] or key == 'is_outdated' and binding.edition.is_outdated or nil
+    end
+    return function(object, target, edition, text)
+        local function show()
+            return (edition.is_outdated and '(outdated) ' or '') .. text()
+        end
+        return setmetatable(
+            object,
+            { target = target, edition = edition, __index = index, __tostring = show }
+        )
+    end
+end
+
+local make_replicaset = maker('replicaset', replicaset_methods, replicaset_fields)
+local make_replica = maker('replica', replica_methods, replica_fields)
+
+---Objects for the cluster's present config, by replicaset id, and the function that outdates them.
+---@param cluster vshard.Cluster
+---@return table<string, table> objects, fun() outdate
+return function(cluster)
+    local config, objects = cluster.config, {}
+    local edition, by_name = { config = config }, config:names_are_keys()
+    for id, replicaset in pairs(cluster.replicasets) do
+        local options, replicas = replicaset.options, {}
+        for instance_id, instance in pairs(replicaset.instances) do
+            local replica = {
+                id = instance_id,
+                uuid = by_name and instance.options.uuid or not by_name and instance_id or nil,
+                name = instance.options.name,
+                zone = host.lower(config:instance_source(id, instance_id).zone),
+            }
+            replicas[instance_id] = make_replica(replica, instance, edition, function()
+                return ('replica(id=%s, uri=%s)'):format(
+                    replica.name or instance_id,
+                    instance.options.uri.safe
+                )
+            end)
+        end
+        local object = {
+            id = id,
+            uuid = by_name and options.uuid or not by_name and id or nil,
+            name = by_name and id or nil,
+            weight = options.weight,
+            lock = options.lock or nil,
+            is_master_auto = replicaset.is_auto,
+            replicas = replicas,
+        }
+        objects[id] = make_replicaset(object, replicaset, edition, function()
+            return ('replicaset(id="%s", master=%s)'):format(
+                id,
+                tostring(object.master or 'missing')
+            )
+        end)
+    end
+    return objects, function()
+        edition.is_outdated = true
+    end
+end

@@ -1,0 +1,32 @@
+-- Constants that applications and other packages read.
+
+local native = require('vshard.native')
+
+---@type table<string, vshard.BucketStatus>
+local BUCKET = {}
+for status in pairs(native.statuses) do
+    BUCKET[status:upper()] = status
+end
+
+return {
+    -- The upstream release that this one stands in for. Tarantool 3 checks it.
+    VERSION = '0.1.42',
+    VSHARD_RS_VERSION = native.VERSION,
+
+    BUCKET = BUCKET,
+    BUCKET_EVENT = { GC = 'bucket_data_gc_txn', RECV = 'bucket_data_recv_txn' },
+    STATUS = { GREEN = 0, YELLOW = 1, ORANGE = 2, RED = 3 },
+    STATIC_ROUTER_NAME = '_static_router',
+
+    -- Rows in one transaction of a transfer, and buckets in one page of discovery.
+    BUCKET_CHUNK_SIZE = 1000,
+    -- Seconds: the default timeouts of a routed call and of a replicaset's read.
+    CALL_TIMEOUT_MIN = 0.5,
+    CALL_TIMEOUT_MAX = 64,
+    TIMEOUT_INFINITY = 500 * 365 * 86400,
+    DEADLINE_INFINITY = math.huge,
+    -- Seconds of replication lag at which a storage's status turns yellow, orange and red.
+    REPLICATION_THRESHOLD_SOFT = 1,
+    REPLICATION_THRESHOLD_HARD = 5,
+    REPLICATION_THRESHOLD_FAIL = 10,
+}

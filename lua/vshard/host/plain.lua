@@ -1,0 +1,83 @@
+-- The host interface for stock LuaJIT and Lua 5.4, where calls block.
+
+local codec = require('vshard.host.plain_codec')
+local native = require('vshard.native')
+local scheduler = require('vshard.host.scheduler')
+
+local host = {
+    is_tarantool = false,
+    NULL = codec.NULL,
+    wire = require('vshard.host.plain_wire'),
+    clock = native.clock,
+    cond = scheduler.cond,
+    spawn = scheduler.spawn,
+    sleep = scheduler.sleep,
+    iowait = scheduler.iowait,
+    catch_up = scheduler.catch_up,
+    unpack = table.unpack or unpack,
+    from_json = native.from_json,
+    to_json = native.to_json,
+}
+
+---Nothing cancels a coroutine.
+function host.check_cancelled() end
+
+---Only what went wrong is worth a line on a program's standard error.
+---@param level 'info'|'warn'|'error'
+---@param line string
+function host.log(level, line)
+    if level ~= 'info' then
+        io.stderr:write(line, '\n')
+    end
+end
+
+---@param value any
+---@return boolean
+function host.is_null(value)
+    return value == nil or value == codec.NULL
+end
+
+---@param value any
+---@return any
+function host.lower(value)
+    if host.is_null(value) then
+        return nil
+    end
+    return codec.is_int64(value) and tonumber(value) or value
+end
+
+---@return boolean
+function host.is_box_error()
+    return false
+end
+
+---@param code integer
+---@param message? string Absent for a timeout.
+---@return table
+function host.client_error(code, message)
+    message = message or 'Timeout exceeded'
+    return { type = 'ClientError', base_type = 'ClientError', code = code, message = message }
+end
+
+---Numbers are spelled as Tarantool spells them, so that a key has one bucket in every host.
+---@param part any
+---@return string
+function host.key_as_text(part)
+    if type(part) ~= 'number' or not math.type then
+        return tostring(part)
+    elseif math.type(part) == 'integer' and (part > 2 ^ 53 or part < -2 ^ 53) then
+        return ('%d%s'):format(part, part < 0 and 'LL' or 'ULL')
+    end
+    return ('%.14g'):format(part)
+end
+
+---@param part any
+---@return string
+function host.key_as_msgpack(part)
+    if type(part) == 'number' and math.tointeger then
+        part = math.tointeger(part) or part
+    end
+    return assert(codec.encode(part))
+end
+
+return host

@@ -1,0 +1,138 @@
+-- Watches for buckets with two owners or none, and for a `bucket_count` that is not the
+-- cluster's. The verdicts come from src/routing/ownership.rs.
+
+local Routes = require('vshard.router.routes')
+local errors = require('vshard.error')
+local host = require('vshard.host')
+local log = require('vshard.log')
+local native = require('vshard.native')
+local parallel = require('vshard.parallel')
+
+-- An alert names at most this many buckets of each kind.
+local MOST_NAMED = 10
+local SWEEP_TIMEOUT = 2
+
+---@class vshard.Findings
+---@field doubled? string
+---@field lost? string
+---@field miscount? string
+---@field highest_listed? integer
+
+local audit = {}
+
+---Each master's records of the buckets. Raises an error if a master does not answer.
+---@param router vshard.Router
+---@param buckets integer[]
+---@return table<integer, table[]>
+local function sweep(router, buckets)
+    local sightings, deadline = {}, host.clock() + SWEEP_TIMEOUT
+    for _, bucket in ipairs(buckets) do
+        sightings[bucket] = {}
+    end
+    local _, failures = parallel(router.cluster.replicasets, function(replicaset, id)
+        for _, bucket in ipairs(buckets) do
+            local record, err =
+                Routes.stat(replicaset, bucket, { deadline = deadline, is_write = true })
+            if err then
+                return nil, err
+            elseif record and native.statuses[record.status] then
+                local generation = type(record.opts) == 'table' and record.opts.generation or 0
+                table.insert(
+                    sightings[bucket],
+                    { replicaset = id, status = record.status, generation = generation }
+                )
+            end
+        end
+    end)
+    if next(failures) then
+        error(select(2, next(failures)), 0)
+    end
+    for _, seen in pairs(sightings) do
+        table.sort(seen, function(a, b)
+            return a.replicaset < b.replicaset
+        end)
+    end
+    return sightings
+end
+
+---Names the suspects that two sweeps find to be of that kind.
+---@param router vshard.Router
+---@param suspects integer[]
+---@param total integer How many suspects there are, named or not.
+---@param kind 'doubled'|'lost'
+---@return string?
+local function confirm(router, suspects, total, kind)
+    if #suspects == 0 then
+        return nil
+    end
+    local first, second, named = sweep(router, suspects), sweep(router, suspects), {}
+    for _, bucket in ipairs(suspects) do
+        local finding = native.confirm_suspect(first[bucket], second[bucket])
+        if finding.kind == kind then
+            local owners = finding.owners and (' (%s)'):format(table.concat(finding.owners, ', '))
+            table.insert(named, ('%d%s'):format(bucket, owners or ''))
+        end
+    end
+    local more = total > #suspects and (' and up to %d more'):format(total - #suspects) or ''
+    return #named > 0 and table.concat(named, ', ') .. more or nil
+end
+
+---Compares the router's `bucket_count` with what the storages report and hold.
+---@param router vshard.Router
+function audit.check_count(router)
+    local reported, highest, is_whole = {}, 0, true
+    for _, replicaset in pairs(router.cluster.replicasets) do
+        local has_reported = false
+        for _, instance in pairs(replicaset.instances) do
+            if instance.view.bucket_count then
+                table.insert(reported, instance.view.bucket_count)
+                highest, has_reported = math.max(highest, instance.view.highest_bucket or 0), true
+            end
+        end
+        is_whole = is_whole and has_reported
+    end
+    local findings, ours = router.findings, router.config.options.bucket_count
+    -- A replicaset that is out of reach may hold higher buckets than the others.
+    if not is_whole then
+        highest = math.max(highest > ours and highest or 0, findings.highest_listed or 0)
+    end
+    local mismatch = native.check_bucket_count(ours, reported, highest)
+    local text = mismatch
+        and ("this router's bucket_count is %d, but the cluster's %s %d. %s"):format(
+            ours,
+            mismatch.is_certain and 'is' or 'seems to be',
+            mismatch.theirs,
+            mismatch.is_certain
+                    and 'Writes are refused until the router is restarted with that count'
+                or 'Give every router and storage the count that the cluster was bootstrapped with'
+        )
+    if text and text ~= findings.miscount then
+        log.error('router %s: %s', router.name, text)
+    end
+    findings.miscount = text
+    router:refuse_writes(mismatch and mismatch.is_certain and text or nil)
+end
+
+---Judges a complete listing. Returns false if anything is wrong, or may be.
+---@param router vshard.Router
+---@param census any
+---@return boolean
+function audit.check_owners(router, census)
+    local findings, suspects = router.findings, census:suspects(MOST_NAMED)
+    local is_bootstrapped = suspects.highest > 0
+    local doubled = confirm(router, suspects.doubled, suspects.doubled_count, 'doubled')
+    local lost = is_bootstrapped
+            and confirm(router, suspects.missing, suspects.missing_count, 'lost')
+        or nil
+    if doubled and doubled ~= findings.doubled then
+        log.error('router %s: %s', router.name, errors.new('DOUBLED_BUCKETS', doubled).message)
+    end
+    findings.doubled, findings.lost = doubled, lost
+    -- The last bucket is missing from a listing while it moves.
+    local is_end_known = lost or suspects.missing_count == 0
+    findings.highest_listed = is_end_known and suspects.highest or nil
+    audit.check_count(router)
+    return not doubled and not lost
+end
+
+return audit

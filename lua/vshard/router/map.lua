@@ -1,0 +1,256 @@
+-- `map_callrw`: runs a function on many masters while no bucket moves on any of them. It takes
+-- a reference on each master first. A reference belongs to the connection that took it.
+
+local call = require('vshard.cluster.call')
+local choice = require('vshard.cluster.choice')
+local consts = require('vshard.consts')
+local errors = require('vshard.error')
+local host = require('vshard.host')
+
+local shared = require('vshard.reload').keep('router.map', { last_reference = 0 })
+
+local RETRY_PAUSE = 0.005
+local map_mt = { __serialize = 'map' }
+
+---@class vshard.Target
+---@field replicaset vshard.Replicaset
+---@field buckets? integer[]
+---@field link? vshard.Link
+---@field future? vshard.Future
+---@field is_referenced? boolean A reference may exist there.
+
+---@class vshard.MapCall
+---@field router vshard.Router
+---@field deadline number
+---@field reference integer
+---@field targets vshard.Target[] In the order of their ids.
+---@field buckets? integer[] Absent if the call covers all.
+
+---@param err any
+---@param target? vshard.Target
+local function fail(err, target)
+    error({ err = errors.make(err), id = target and target.replicaset.id }, 0)
+end
+
+---@param job vshard.MapCall
+local function choose_targets(job)
+    local by_replicaset = {}
+    for _, replicaset in pairs(job.buckets and {} or job.router.cluster.replicasets) do
+        by_replicaset[replicaset] = { replicaset = replicaset }
+    end
+    for _, bucket in ipairs(job.buckets or {}) do
+        local replicaset, err = job.router.routes:locate(bucket, job.deadline, true)
+        if not replicaset then
+            return fail(err)
+        end
+        by_replicaset[replicaset] = by_replicaset[replicaset]
+            or { replicaset = replicaset, buckets = {} }
+        table.insert(by_replicaset[replicaset].buckets, bucket)
+    end
+    job.targets = {}
+    for _, target in pairs(by_replicaset) do
+        table.insert(job.targets, target)
+    end
+    table.sort(job.targets, function(a, b)
+        return a.replicaset.id < b.replicaset.id
+    end)
+    for _, target in ipairs(job.targets) do
+        local link, err = target.replicaset.write_link, nil
+        if not link then
+            link, err = choice.link(
+                target.replicaset,
+                { func = '', deadline = job.deadline, is_write = true }
+            )
+        end
+        target.link = link or fail(err, target)
+    end
+end
+
+---@param job vshard.MapCall
+---@param first? integer Release the references from this target on.
+local function release(job, first)
+    for i = first or 1, #job.targets do
+        local target = job.targets[i]
+        if target.future then
+            target.link:abandon(target.future, true)
+        end
+        if target.is_referenced then
+            call.start(target.link, call.SERVICE, { 'storage_unref', job.reference }):discard()
+        end
+        target.future, target.is_referenced = nil, false
+    end
+end
+
+---@param job vshard.MapCall
+---@param target vshard.Target
+---@param may_wait boolean Otherwise our storages answer `false` rather than wait.
+local function request_reference(job, target, may_wait)
+    local args = { 'storage_ref', job.reference, job.deadline - host.clock() }
+    if target.buckets then
+        args[1], args[4] = 'storage_ref_make_with_buckets', target.buckets
+    end
+    if target.link.instance.view.is_ours then
+        table.insert(args, { may_wait = may_wait })
+    end
+    target.future, target.is_referenced = call.start(target.link, call.SERVICE, args), true
+end
+
+---All references are asked for at once. If one is not free, the rest are taken one by one in the
+---order of ids, as transfers take their turns, so that neither waits for the other in a circle.
+---Returns false if the call should start over.
+---@param job vshard.MapCall
+---@return boolean
+local function take_references(job)
+    for _, target in ipairs(job.targets) do
+        request_reference(job, target, false)
+    end
+    local covered, is_placed = 0, true
+    for i, target in ipairs(job.targets) do
+        local answer, err = false, nil
+        if target.future then
+            answer, err = call.finish(target.future, job.deadline)
+        end
+        if answer == false then
+            target.is_referenced = false
+            release(job, i)
+            request_reference(job, target, true)
+            answer, err = call.finish(target.future, job.deadline)
+        end
+        local outcome = target.future.outcome
+        if
+            outcome == 'unsent'
+            or outcome == 'lost'
+            or errors.name_of(err) == 'NON_MASTER' and target.replicaset.is_auto
+        then
+            target.replicaset:recheck()
+            return false
+        elseif not answer then
+            fail(err, target)
+        elseif target.buckets then
+            for _, moved in ipairs(answer.moved) do
+                job.router.routes:set(moved.id, job.router.cluster:find(moved.dst))
+                is_placed = false
+            end
+        else
+            covered = covered + answer
+        end
+    end
+    local missing = job.router.config.options.bucket_count - covered
+    if not job.buckets and missing ~= 0 then
+        fail(errors.new('UNKNOWN_BUCKETS', missing))
+    end
+    return is_placed
+end
+
+---@param target vshard.Target
+---@param args table
+---@param bucket_args? table<integer, any>
+---@return table
+local function args_for(target, args, bucket_args)
+    if not bucket_args then
+        return args
+    end
+    local own, all = setmetatable({}, map_mt), { host.unpack(args) }
+    for _, bucket in ipairs(target.buckets) do
+        own[bucket] = bucket_args[bucket]
+    end
+    all[#args + 1] = own
+    return all
+end
+
+---@param job vshard.MapCall
+---@param request vshard.Request
+---@param bucket_args? table<integer, any>
+---@return table<string, any>
+local function run(job, request, bucket_args)
+    local attempts = 0
+    repeat
+        release(job)
+        if attempts > 0 then
+            host.sleep(RETRY_PAUSE * math.min(attempts - 1, 10))
+        end
+        if host.clock() >= job.deadline then
+            fail(errors.timeout())
+        end
+        shared.last_reference, attempts = shared.last_reference + 1, attempts + 1
+        job.reference = shared.last_reference
+        choose_targets(job)
+    until take_references(job)
+
+    for _, target in ipairs(job.targets) do
+        local args = {
+            'storage_map',
+            job.reference,
+            request.func,
+            args_for(target, request.args, bucket_args),
+        }
+        target.future = call.start(target.link, call.SERVICE, args, request.opts)
+    end
+    local results = {}
+    for _, target in ipairs(job.targets) do
+        local future = target.future --[[@as vshard.Future]]
+        local ok, rest, err = nil, nil, nil
+        future.link:wait_on(future, job.deadline)
+        if type(future.value) == 'userdata' then
+            ok, rest = host.wire.split_raw(future.value)
+            future.value = ok == true and future.value or future.value:decode()
+        end
+        if ok ~= true then
+            ok, err = call.finish(future, job.deadline)
+            rest = ok and not host.is_null(future.value[2]) and { future.value[2] } or nil
+        end
+        results[target.replicaset.id] = ok and rest or not ok and fail(err, target) or nil
+        target.is_referenced = false
+    end
+    return results
+end
+
+---The distinct buckets that `bucket_ids` names, and their arguments if it is a map of them.
+---@param router vshard.Router
+---@param bucket_ids table
+---@return integer[], table?
+local function read_bucket_ids(router, bucket_ids)
+    local is_list = type(select(2, next(bucket_ids))) == 'number'
+    local buckets, seen = {}, {}
+    for key, value in pairs(bucket_ids) do
+        local bucket = is_list and value or key
+        if type(bucket) ~= 'number' then
+            fail(("Bucket '%s' is not a number"):format(tostring(bucket)))
+        elseif router.routes.map[bucket] == nil then
+            fail(errors.new('NO_ROUTE_TO_BUCKET', bucket))
+        elseif not seen[bucket] then
+            seen[bucket], buckets[#buckets + 1] = true, bucket
+        end
+    end
+    return buckets, not is_list and bucket_ids or nil
+end
+
+---Returns `{[replicaset_id] = {result}}`, or `nil, err` and the replicaset that it came from.
+---@param router vshard.Router
+---@param func string
+---@param args? table
+---@param opts? { timeout: number?, return_raw: boolean?, bucket_ids: table? }
+---@return table<string, any>?, vshard.Error?, string?
+return function(router, func, args, opts)
+    local request =
+        call.request(func, host.is_null(args) and {} or args, opts, consts.CALL_TIMEOUT_MIN)
+    request.opts = request.opts and { return_raw = request.opts.return_raw }
+    local job = { router = router, deadline = request.deadline, targets = {}, reference = 0 }
+    local ok, result = pcall(function()
+        local flaw, bucket_args = call.flaw(request), nil
+        if flaw or router.write_refusal then
+            fail(flaw or errors.new('INVALID_CFG', router.write_refusal))
+        elseif type(opts) == 'table' and not host.is_null(opts.bucket_ids) then
+            job.buckets, bucket_args = read_bucket_ids(router, opts.bucket_ids)
+        end
+        return run(job, request, bucket_args)
+    end)
+    if ok then
+        return result
+    end
+    release(job)
+    if type(result) == 'table' and result.err then
+        return nil, result.err, result.id
+    end
+    return nil, errors.make(result), nil
+end
