@@ -24,6 +24,12 @@ pub struct Testimony {
     /// between replicasets from slipping past a survey.
     #[serde(default)]
     pub deleted_generation: u64,
+    /// The replicaset is not in the asker's config, so nobody was asked. It may be gone, or new.
+    #[serde(default)]
+    pub is_unknown: bool,
+    /// The config there has a replicaset that the asker's lacks, and that no survey covers.
+    #[serde(default)]
+    pub knows_more: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -87,8 +93,17 @@ pub fn judge(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdic
     if evidence.surveys.len() < EMPTY_SURVEYS {
         return Verdict::Survey;
     }
-    match record.status {
-        Sent => Verdict::Wait { reason: "no replicaset has it, so its rows are kept".to_owned() },
+    // With a config that is behind, the owner may be a replicaset that no survey reached.
+    if let Some(witness) = evidence.surveys.iter().flatten().find(|witness| witness.knows_more) {
+        return witness.wait("knows a replicaset that is not in the config here");
+    }
+    match (record.status, &evidence.peer) {
+        (Sent, _) => {
+            Verdict::Wait { reason: "no replicaset has it, so its rows are kept".to_owned() }
+        }
+        (Receiving, Some(peer)) if peer.is_unknown => {
+            peer.wait("was sending it, and is not in the config here")
+        }
         _ => turn(Active),
     }
 }
@@ -99,6 +114,10 @@ fn give_up(record: &Record, owner: &Testimony) -> Verdict {
         // If that master were replaced by a replica that still has `receiving`, the replica
         // would drop its copy while this side dropped the other.
         Sending | Readonly if owner.is_unreplicated => owner.wait("is waiting for its replicas"),
+        // Such a replica needs this record as its proof that the copy is whole.
+        Sent if owner.is_unreplicated && owner.newest_generation() == record.generation => {
+            owner.wait("is waiting for its replicas")
+        }
         Sending | Readonly => {
             Verdict::Become { status: Sent, owner: Some(owner.replicaset.clone()) }
         }
