@@ -35,7 +35,8 @@ local wire = {
     has_raw_values = msgpack.object ~= nil,
 }
 
-if box.watch then
+-- Before `box.cfg`, reading a field that `box` lacks is an error.
+if rawget(box, 'watch') then
     wire.features = { ERROR_EXTENSION, WATCHERS }
 end
 if box.tuple.format then

@@ -1,6 +1,6 @@
 -- A cluster of real processes that lasts for one test.
 --
--- Replicasets are called a, b, c, ... and their instances a1, a2, ...; ids sort the same way.
+-- Replicasets are called a, b, c, ... and their instances a1, a2, ...; ids sort in that order.
 -- `cluster.a1` is a node, `cluster.a` a replicaset, and `cluster.config` the table that they
 -- were given. Edit it, or `cluster.a.config` and `cluster.a1.config` inside it, and `apply()`.
 
@@ -32,6 +32,14 @@ function Cluster.uri(address)
     return ('%s:%s@%s'):format(Cluster.USER, Cluster.PASSWORD, address)
 end
 
+-- a to z, then aa, ab and so on.
+local function letters(number)
+    if number == 0 then
+        return ''
+    end
+    return letters(math.floor((number - 1) / 26)) .. string.char(97 + (number - 1) % 26)
+end
+
 -- Runs `fn(item)` for all items at once, and raises the first error.
 function Cluster.each(items, fn)
     local fibers, failure = {}, nil
@@ -50,7 +58,8 @@ end
 
 -- An empty cluster. Options:
 --   master   'auto' (default) or 'fixed'
---   kind     'ours' (default), 'upstream', or a table of those by node name
+--   kind     'ours' (default), 'upstream', or a table of those by node name; the
+--            environment's STORAGES changes the default for storages
 --   engine   of the space `kv`
 --   config   root options
 function Cluster.new(options)
@@ -106,11 +115,12 @@ function Cluster.start(options)
     return self
 end
 
-function Cluster:add_node(name)
+function Cluster:add_node(name, default_kind)
     local kind = self.options.kind
     if type(kind) == 'table' then
         kind = kind[name]
     end
+    kind = kind or default_kind
     if kind == 'upstream' then
         t.needs('VSHARD_UPSTREAM')
     end
@@ -124,12 +134,12 @@ end
 function Cluster:describe_replicaset(size)
     local number = #self.replicasets + 1
     local replicaset = {
-        name = string.char(96 + number),
+        name = letters(number),
         id = ('%08x-0000-4000-a000-000000000000'):format(number),
         config = { replicas = {}, master = self.options.master ~= 'fixed' and 'auto' or nil },
     }
     for i = 1, size do
-        local node = self:add_node(replicaset.name .. i)
+        local node = self:add_node(replicaset.name .. i, os.getenv('STORAGES'))
         node.id = ('%08x-0000-4000-a000-%012x'):format(number, i)
         node.address = Cluster.free_address()
         node.replicaset = replicaset
