@@ -24,6 +24,10 @@ pub const SERVICE: &str = "vshard.storage._call";
 /// The first version that answers the ID request.
 const NEGOTIATES_SINCE: (u32, u32) = (2, 10);
 
+/// Tarantool's error codes.
+const UNKNOWN_REQUEST_TYPE: u32 = 48;
+const LOADING: u32 = 116;
+
 impl From<io::Error> for Trouble {
     fn from(error: io::Error) -> Self {
         Self::new(TroubleKind::Unreachable, format!("lost the connection: {error}"))
@@ -46,6 +50,15 @@ pub async fn within<T>(
     work: impl Future<Output = Result<T, Trouble>>,
 ) -> Result<T, Trouble> {
     tokio::time::timeout(limit, work).await.unwrap_or_else(|_| Err(silence(limit)))
+}
+
+fn error_text(reply: &Reply) -> String {
+    excerpt(reply.text(key::ERROR_MESSAGE).unwrap_or_default(), 200)
+}
+
+/// An instance listens before it has read its data, and until then turns everyone away.
+fn still_starting() -> Trouble {
+    Trouble::new(TroubleKind::Unreachable, "is unreachable: it is still starting")
 }
 
 /// The `message` of a vshard error, which arrives as JSON when a storage raised it.
@@ -154,6 +167,15 @@ impl Client {
     /// Returns the server's authentication method, if it is one that this client lacks.
     async fn negotiate(&mut self, features: &[u8]) -> Result<Option<String>, Trouble> {
         let reply = self.exchange(Request::Id { features }).await?;
+        match reply.error_code() {
+            // A pre-release may have the version but not the request.
+            None | Some(UNKNOWN_REQUEST_TYPE) => {}
+            Some(LOADING) => return Err(still_starting()),
+            Some(_) => {
+                let text = format!("refused to agree on the protocol: {}", error_text(&reply));
+                return Err(Trouble::new(TroubleKind::Protocol, text));
+            }
+        }
         let theirs = reply.field(key::FEATURES).map(rmp_serde::from_slice::<Vec<u64>>);
         let method = reply.text(key::AUTH_TYPE).filter(|method| *method != b"chap-sha1");
         let method = method.map(|method| excerpt(method, 20));
@@ -171,13 +193,15 @@ impl Client {
         preferred: Option<String>,
     ) -> Result<(), Trouble> {
         let reply = self.exchange(Request::Auth { login, scramble }).await?;
-        if reply.error_code().is_none() {
-            return Ok(());
+        match reply.error_code() {
+            None => return Ok(()),
+            Some(LOADING) => return Err(still_starting()),
+            Some(_) => {}
         }
         let mut text = format!(
             "rejected the user '{}' or the password: {}",
             excerpt(login, 80),
-            excerpt(reply.text(key::ERROR_MESSAGE).unwrap_or_default(), 200),
+            error_text(&reply),
         );
         if let Some(method) = preferred {
             text += &format!("; it prefers auth_type '{method}', which is not supported");
@@ -216,7 +240,13 @@ impl Client {
         while !self.inbox.has_reply()? {
             self.receive().await?;
         }
-        Ok(self.inbox.take()?.ok_or(ProtocolError::Malformed)?)
+        let reply = self.inbox.take()?.ok_or(ProtocolError::Malformed)?;
+        // An error that answers no request is about the connection: an on_connect trigger's.
+        if reply.sync == 0 && reply.error_code().is_some() {
+            let text = format!("refused the connection: {}", error_text(&reply));
+            return Err(Trouble::new(TroubleKind::Unreachable, text));
+        }
+        Ok(reply)
     }
 
     /// For a connection with no other request in flight and no subscription.

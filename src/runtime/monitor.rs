@@ -110,7 +110,7 @@ fn jittered(pause: Duration) -> Duration {
 
 impl Monitor {
     pub async fn run(self) {
-        let mut backoff = FIRST_BACKOFF;
+        let (mut backoff, mut last_kind) = (FIRST_BACKOFF, None);
         loop {
             let started = Instant::now();
             let Err(trouble) = self.watch().await;
@@ -118,9 +118,12 @@ impl Monitor {
                 TroubleKind::Unreachable | TroubleKind::Silent => LONGEST_BACKOFF,
                 _ => LONGEST_BACKOFF_AFTER_REFUSAL,
             };
+            // A new instance begins to listen a moment before it has created the user.
+            let has_come_up = last_kind.replace(trouble.kind) == Some(TroubleKind::Unreachable)
+                && trouble.kind == TroubleKind::Denied;
             self.report(Observation::Trouble(trouble));
-            backoff =
-                if started.elapsed() > longest { FIRST_BACKOFF } else { backoff.min(longest) };
+            let starts_over = has_come_up || started.elapsed() > longest;
+            backoff = if starts_over { FIRST_BACKOFF } else { backoff.min(longest) };
             sleep(FIRST_BACKOFF / 2).await;
             tokio::select! {
                 () = sleep(jittered(backoff)) => {}
