@@ -2,7 +2,7 @@
 
 local native = require('vshard.native')
 
----@type table<string, vshard.BucketStatus>
+---@type table<string, string>
 local BUCKET = {}
 for status in pairs(native.statuses) do
     BUCKET[status:upper()] = status

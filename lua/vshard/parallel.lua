@@ -4,10 +4,9 @@ local host = require('vshard.host')
 
 ---Returns each job's first two results by its item's key, once all have ended. A job that
 ---raises an error has returned `nil, err`.
----@generic K, V
----@param items table<K, V>
----@param job fun(item: V, key: K): any, any
----@return table<K, any> results, table<K, any> failures
+---@param items table
+---@param job fun(item: any, key: any): any, any
+---@return table results, table failures
 return function(items, job)
     local results, failures, running, done = {}, {}, 0, host.cond()
     for key, item in pairs(items) do

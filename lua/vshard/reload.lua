@@ -45,7 +45,7 @@ function reload.begin(role)
         for name in pairs(package.loaded) do
             local part = type(name) == 'string' and name:match('^vshard%.([%w_]+)')
             local is_shared = part and part ~= 'router' and part ~= 'storage' and part ~= 'native'
-            if is_shared or part == role and name ~= 'vshard.' .. role then
+            if is_shared or (part == role and name ~= 'vshard.' .. role) then
                 package.loaded[name] = nil
             end
         end

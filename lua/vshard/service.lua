@@ -117,14 +117,16 @@ end
 ---Nil unless the service runs.
 ---@return table?
 function Service:info()
-    return self.run
-        and {
-            name = self.name,
-            status = self.problem and 'error' or 'ok',
-            status_idx = self.steps,
-            activity = self.activity,
-            error = self.problem or '',
-        }
+    if not self.run then
+        return nil
+    end
+    return {
+        name = self.name,
+        status = self.problem and 'error' or 'ok',
+        status_idx = self.steps,
+        activity = self.activity,
+        error = self.problem or '',
+    }
 end
 
 return Service

@@ -44,6 +44,9 @@ local FAILURE_BY_REFUSAL = {
     TRANSFER_IS_IN_PROGRESS = 'wrong_bucket',
 }
 
+-- Tuples and msgpack objects serve as arrays too.
+local MAY_BE_ARRAY = { table = true, cdata = true, userdata = true }
+
 local call = {}
 
 call.SERVICE = 'vshard.storage._call'
@@ -76,11 +79,10 @@ function call.request(func, args, opts, default_timeout)
             error('request_timeout must be <= timeout', 0)
         end
     end
-    if
-        opts.buffer and not host.is_tarantool
-        or opts.return_raw and not host.wire.has_raw_values
-    then
-        error('buffer needs Tarantool, and return_raw needs Tarantool 2.10', 0)
+    if opts.buffer and not host.is_tarantool then
+        error('the option buffer needs Tarantool', 0)
+    elseif opts.return_raw and not host.wire.has_raw_values then
+        error('the option return_raw needs Tarantool 2.10 or later', 0)
     end
     return {
         func = func,
@@ -98,15 +100,23 @@ function call.flaw(request)
     local args, opts = request.args, request.opts
     if type(request.func) ~= 'string' then
         return "the function's name must be a string"
-    elseif
-        not host.is_null(args)
-        and type(args) ~= 'table'
-        and type(args) ~= 'cdata'
-        and type(args) ~= 'userdata'
-    then
+    elseif not host.is_null(args) and not MAY_BE_ARRAY[type(args)] then
         return "the function's arguments must be an array"
     elseif opts and opts.is_async and (opts.on_push or opts.on_push_ctx) then
         return 'an async call takes no on_push: read its pushes with future:pairs()'
+    end
+end
+
+---Gives `on_push` each pushed message, until the call ends or the deadline passes.
+---@param future vshard.Future
+---@param opts vshard.CallOptions
+---@param deadline number
+local function relay_pushes(future, opts, deadline)
+    local seen = 0
+    while future:await(math.max(deadline - host.clock(), 0), seen) and future.pushes[seen + 1] do
+        seen = seen + 1
+        opts.on_push(opts.on_push_ctx, future.pushes[seen][1])
+        future.pushes[seen] = {}
     end
 end
 
@@ -120,30 +130,19 @@ local function attempt(link, request)
         timeout = math.max(math.min(timeout, request.attempt_timeout), 0)
     end
     if not opts then
-        return link:call(
-            request.func,
-            request.args,
-            request.bucket or 0,
-            request.is_write == true,
-            timeout
-        )
+        local bucket, is_write = request.bucket or 0, request.is_write == true
+        return link:call(request.func, request.args, bucket, is_write, timeout)
     end
-    local future, deadline, seen = Future.start(link, request), host.clock() + timeout, 0
+    local future, deadline = Future.start(link, request), host.clock() + timeout
     if opts.is_async and not future.outcome then
         return 'future', future
     end
-    while
-        opts.on_push
-        and future:await(math.max(deadline - host.clock(), 0), seen)
-        and future.pushes[seen + 1]
-    do
-        seen = seen + 1
-        opts.on_push(opts.on_push_ctx, future.pushes[seen][1])
-        future.pushes[seen] = {}
+    if opts.on_push then
+        relay_pushes(future, opts, deadline)
     end
     link:wait_on(future, deadline)
-    return future.outcome, --[[@as vshard.Outcome]]
-        future.value
+    local outcome = future.outcome --[[@as vshard.Outcome]]
+    return outcome, future.value
 end
 
 ---An error that one of the storage's own functions raised, and whether it shows that the storage
@@ -180,13 +179,19 @@ local function classify(request, link, outcome, value)
         return nil
     end
     if type(value) == 'userdata' then
-        value = host.wire.split_raw(value) == true and { true } or value:decode()
+        if host.wire.split_raw(value) == true then
+            return nil
+        end
+        value = value:decode()
     end
     -- A storage refuses with `nil, err`. A routed function that failed gives `false, err`.
     if host.is_null(value[1]) and not host.is_null(value[2]) then
         local failure = FAILURE_BY_REFUSAL[errors.name_of(value[2])]
-        local is_retried = failure and (request.bucket or failure == 'not_master')
-        return is_retried and failure or 'other', errors.make(value[2])
+        -- Only a routed call can look for its bucket elsewhere.
+        if not failure or (failure == 'wrong_bucket' and not request.bucket) then
+            failure = 'other'
+        end
+        return failure, errors.make(value[2])
     elseif request.bucket and value[1] ~= true then
         return 'other', errors.make(host.lower(value[2]) or 'the storage gave no result')
     end
@@ -235,7 +240,7 @@ function call.perform(replicaset, request, link, outcome, value)
         end
         if next_step == 'reroute' then
             return nil, err, pause
-        elseif next_step == 'return' or request.opts and request.opts.is_async then
+        elseif next_step == 'return' or (request.opts and request.opts.is_async) then
             return nil, err
         end
         -- An attempt with no time left could only turn a known refusal into an unknown outcome.
@@ -243,8 +248,10 @@ function call.perform(replicaset, request, link, outcome, value)
         if request.deadline - host.clock() <= pause then
             if failure == 'unavailable' and not is_write and not request.instance then
                 err = errors.new('REPLICASET_IN_BACKOFF', replicaset.id, err)
+            elseif failure == 'timed_out' and earlier then
+                err = earlier
             end
-            return nil, failure == 'timed_out' and earlier or err
+            return nil, err
         end
         replicaset.stats.retries = replicaset.stats.retries + 1
         outcome = nil

@@ -54,6 +54,28 @@ local function outage(replicaset, request, instance)
     return errors.because(err, replicaset:describe())
 end
 
+---Whether waiting can bring no link.
+---@param replicaset vshard.Replicaset
+---@param request vshard.Request
+---@param instance? vshard.Instance
+---@return boolean?
+local function is_hopeless(replicaset, request, instance)
+    if replicaset.is_removed then
+        return true
+    elseif instance then
+        return instance.is_removed or (request.gives_up_on_dead and instance:is_down())
+    end
+    return request.is_write and not replicaset.is_auto
+end
+
+---Whether a read should stop waiting for this instance's link, and try another instance.
+---@param reader vshard.Instance
+---@param patience number
+---@return boolean
+local function is_slow_to_connect(reader, patience)
+    return not reader.link or (reader.link.state ~= 'open' and host.clock() >= patience)
+end
+
 local choice = {}
 
 ---Has a read try the other instances before this one again.
@@ -77,10 +99,7 @@ function choice.link(replicaset, request)
         if not instance and request.is_write then
             instance = replicaset.master
         elseif not instance then
-            if
-                reader
-                and (not reader.link or reader.link.state ~= 'open' and host.clock() >= patience)
-            then
+            if reader and is_slow_to_connect(reader, patience) then
                 choice.pass_over(request, reader)
                 reader = nil
             end
@@ -89,7 +108,10 @@ function choice.link(replicaset, request)
                 reader = pick_reader(replicaset, request)
                 patience = host.clock() + math.min(request.attempt_timeout or share, share)
             end
-            instance = reader or must_not_wait and replicaset.master or nil
+            instance = reader
+            if not reader and must_not_wait then
+                instance = replicaset.master
+            end
         end
         local link = instance and instance:connect()
         if link and (link.state == 'open' or must_not_wait) then
@@ -99,12 +121,12 @@ function choice.link(replicaset, request)
             has_hurried = true
             replicaset:hurry()
         end
-        local is_hopeless = replicaset.is_removed
-            or instance and instance.is_removed
-            or request.is_write and not instance and not replicaset.is_auto
-            or request.gives_up_on_dead and instance and instance:is_down()
-        local pause = reader and link and math.max(patience - host.clock(), 0) or RETRY_PAUSE
-        if must_not_wait or is_hopeless or not replicaset:wait(request.deadline, pause) then
+        local pause = RETRY_PAUSE
+        if reader and link then
+            pause = math.max(patience - host.clock(), 0)
+        end
+        local gives_up = must_not_wait or is_hopeless(replicaset, request, instance)
+        if gives_up or not replicaset:wait(request.deadline, pause) then
             return nil, outage(replicaset, request, instance)
         end
     end

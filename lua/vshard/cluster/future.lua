@@ -98,7 +98,7 @@ end
 ---@return function, nil, integer
 function Future:pairs(timeout)
     local function step(_, index)
-        if host.is_null(index) or self.outcome and index > #self.pushes then
+        if host.is_null(index) or (self.outcome and index > #self.pushes) then
             return nil
         elseif not self:await(timeout, index) then
             return host.NULL, errors.timeout()

@@ -14,7 +14,7 @@ local IDLE_TIME = 90
 local CRASH_ALERT_TIME = 3600
 
 ---@class vshard.ClusterEvents
----@field master_changed fun(replicaset: vshard.Replicaset, new: vshard.Instance?, old: vshard.Instance?)
+---@field master_changed fun(of: vshard.Replicaset, new: vshard.Instance?, old: vshard.Instance?)
 ---@field updated fun() After news of any replicaset.
 ---@field is_needed? fun(replicaset: vshard.Replicaset): boolean Without it, all are watched.
 

@@ -61,10 +61,14 @@ end
 ---@return string
 function Instance:describe()
     local view = self.view
-    local state = view.trouble and view.trouble.text
-        or not view.is_connected and 'has not answered yet'
-        or view.is_master and 'says that it is master'
-        or 'is read-only, or not marked as master'
+    local state = 'is read-only, or not marked as master'
+    if view.trouble then
+        state = view.trouble.text
+    elseif not view.is_connected then
+        state = 'has not answered yet'
+    elseif view.is_master then
+        state = 'says that it is master'
+    end
     return self.label .. ' ' .. state
 end
 
@@ -72,9 +76,8 @@ end
 ---@return string
 function Instance:describe_outage()
     local trouble = self.view.trouble
-    return self.label
-        .. ' '
-        .. (trouble and trouble.text or self.link_error or 'has not answered yet')
+    local cause = trouble and trouble.text or self.link_error
+    return self.label .. ' ' .. (cause or 'has not answered yet')
 end
 
 ---@param view vshard.InstanceView

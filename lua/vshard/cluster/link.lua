@@ -83,6 +83,20 @@ local function complete(waiter, outcome, value)
     waiter.cond:broadcast()
 end
 
+---@param waiter vshard.Waiter
+local function take_push(waiter)
+    local pushed = wire.values(waiter.opts)
+    if type(pushed) == 'userdata' then
+        local cursor = pushed:iterator()
+        cursor:decode_array_header()
+        pushed = { cursor:take() }
+    elseif type(pushed) ~= 'table' then
+        pushed = { pushed }
+    end
+    table.insert(waiter.pushes, pushed)
+    waiter.cond:broadcast()
+end
+
 ---Hands out the replies that have arrived. Returns false if they make no sense.
 ---@private
 ---@return boolean
@@ -110,14 +124,7 @@ function Link:dispatch()
             end
         elseif waiter and waiter.pushes then
             self.current = false
-            local pushed = wire.values(waiter.opts)
-            if type(pushed) == 'userdata' then
-                pushed = pushed:iterator()
-                pushed:decode_array_header()
-                pushed = { pushed:take() }
-            end
-            table.insert(waiter.pushes, type(pushed) == 'table' and pushed or { pushed })
-            waiter.cond:broadcast()
+            take_push(waiter)
         elseif delivery == NOTHING or delivery == GARBLED then
             self.current = false
             return delivery == NOTHING
@@ -185,7 +192,8 @@ end
 ---@param work fun(self: vshard.Link)
 function Link:serve(work)
     local ok, err = pcall(work, self)
-    self:close(self.native:failure() or not ok and 'was cut off: ' .. tostring(err) or 'was closed')
+    local reason = ok and 'was closed' or 'was cut off: ' .. tostring(err)
+    self:close(self.native:failure() or reason)
     -- The descriptor is closed only when no fiber can be waiting on it.
     self.fibers = self.fibers - 1
     if self.fibers == 0 then
@@ -274,7 +282,11 @@ end
 function Link:abandon(waiter, should_withdraw)
     if self.waiters[waiter.slot] == waiter then
         self.waiters[waiter.slot] = false
-        self.native[should_withdraw and 'withdraw' or 'release'](self.native, waiter.slot)
+        if should_withdraw then
+            self.native:withdraw(waiter.slot)
+        else
+            self.native:release(waiter.slot)
+        end
         self:close_if_drained()
     end
 end
@@ -302,14 +314,14 @@ function Link:call(func, args, bucket, is_write, timeout)
             self:wait_on(waiter, deadline)
         end
     end
-    local outcome, value = waiter.outcome, waiter.value
+    local outcome = waiter.outcome --[[@as vshard.Outcome]]
+    local value = waiter.value
     if idle_count < MOST_IDLE_WAITERS then
         waiter.outcome, waiter.value = false, false
         idle_count = idle_count + 1
         idle_waiters[idle_count] = waiter
     end
-    return outcome, --[[@as vshard.Outcome]]
-        value
+    return outcome, value
 end
 
 ---Waits out early wakeups, and gives the request up at the deadline.

@@ -67,11 +67,11 @@ function Replicaset:set_master(master)
     end
     self.master = master
     if master then
-        local now = host.clock()
-        counters.masterless_seconds = counters.masterless_seconds
-            + now
-            - (counters.masterless_since or now)
-        counters.masterless_since = nil
+        if counters.masterless_since then
+            local spell = host.clock() - counters.masterless_since
+            counters.masterless_seconds = counters.masterless_seconds + spell
+            counters.masterless_since = nil
+        end
         if self.last_master and self.last_master.id ~= master.id then
             counters.master_changes = counters.master_changes + 1
         end

@@ -85,7 +85,7 @@ end
 
 function Heap:update_top()
     if self:top() then
-        self:update(self:top())
+        self:update(self:top() --[[@as table]])
     end
 end
 

@@ -9,6 +9,12 @@ local SCHEMA_TIMEOUT = 2
 
 local net_box = {}
 
+---A router may run with `box` not configured, and then `box.is_in_txn` cannot be read.
+---@return boolean
+local function is_in_transaction()
+    return type(box.cfg) ~= 'function' and box.is_in_txn()
+end
+
 ---Nil outside Tarantool.
 ---@param instance vshard.Instance
 ---@return any
@@ -30,7 +36,7 @@ function net_box.connection(instance)
         instance.net_box = conn
     end
     local is_first_attempt = conn.error == nil and conn.space == nil and conn.state ~= 'active'
-    if is_first_attempt and not instance:is_down() and not box.is_in_txn() then
+    if is_first_attempt and not instance:is_down() and not is_in_transaction() then
         conn:wait_state(
             { active = true, error = true, error_reconnect = true, closed = true },
             SCHEMA_TIMEOUT

@@ -108,7 +108,10 @@ function replicaset_methods.map_call(replicaset, _, func, args, opts)
             call.request(func, args, { timeout = opts.timeout }, consts.CALL_TIMEOUT_MIN)
         request.instance, request.is_write = instance, true
         local outcome, value = try(replicaset, request)
-        return outcome and value, not outcome and value or nil
+        if not outcome then
+            return nil, value
+        end
+        return value
     end)
 end
 
@@ -121,9 +124,10 @@ local function await_link(replicaset, deadline, instance)
     local link, err = choice.link(replicaset, request)
     if link then
         return math.max(deadline - host.clock(), 0)
+    elseif errors.name_of(err) then
+        return nil, err
     end
-    return nil,
-        errors.name_of(err) and err or errors.because(errors.timeout(), errors.describe(err))
+    return nil, errors.because(errors.timeout(), errors.describe(err))
 end
 
 ---@param replicaset vshard.Replicaset
@@ -258,8 +262,10 @@ local function maker(kind, methods, fields)
         local binding = getmetatable(object)
         if fields[key] then
             return fields[key](binding.target, object, binding.edition)
+        elseif key == 'is_outdated' then
+            return binding.edition.is_outdated
         end
-        return checked[key] or key == 'is_outdated' and binding.edition.is_outdated or nil
+        return checked[key]
     end
     return function(object, target, edition, text)
         local function show()
@@ -281,12 +287,18 @@ local make_replica = maker('replica', replica_methods, replica_fields)
 return function(cluster)
     local config, objects = cluster.config, {}
     local edition, by_name = { config = config }, config:names_are_keys()
+    local function uuid_of(id, options)
+        if by_name then
+            return options.uuid
+        end
+        return id
+    end
     for id, replicaset in pairs(cluster.replicasets) do
         local options, replicas = replicaset.options, {}
         for instance_id, instance in pairs(replicaset.instances) do
             local replica = {
                 id = instance_id,
-                uuid = by_name and instance.options.uuid or not by_name and instance_id or nil,
+                uuid = uuid_of(instance_id, instance.options),
                 name = instance.options.name,
                 zone = host.lower(config:instance_source(id, instance_id).zone),
             }
@@ -299,7 +311,7 @@ return function(cluster)
         end
         local object = {
             id = id,
-            uuid = by_name and options.uuid or not by_name and id or nil,
+            uuid = uuid_of(id, options),
             name = by_name and id or nil,
             weight = options.weight,
             lock = options.lock or nil,

@@ -50,8 +50,9 @@ local function read(position, formats)
     local is_map = marker >= 0x80 and marker <= 0x8f or marker == 0xde or marker == 0xdf
     if is_map or marker >= 0x90 and marker <= 0x9f or marker == 0xdc or marker == 0xdd then
         local header = is_map and msgpack.decode_map_header or msgpack.decode_array_header
-        local result, size = {}, nil
-        size, position = header(position, HEADER_SIZE)
+        local size, first = header(position, HEADER_SIZE)
+        local result = {}
+        position = first
         for index = 1, size do
             local key = index
             if is_map then

@@ -4,6 +4,9 @@ local codec = require('vshard.host.plain_codec')
 local native = require('vshard.native')
 local scheduler = require('vshard.host.scheduler')
 
+-- Only Lua 5.4 tells integers from floats.
+local number_type, to_integer = rawget(math, 'type'), rawget(math, 'tointeger')
+
 local host = {
     is_tarantool = false,
     NULL = codec.NULL,
@@ -63,19 +66,28 @@ end
 ---@param part any
 ---@return string
 function host.key_as_text(part)
-    if type(part) ~= 'number' or not math.type then
+    if type(part) ~= 'number' or not number_type then
         return tostring(part)
-    elseif math.type(part) == 'integer' and (part > 2 ^ 53 or part < -2 ^ 53) then
+    elseif number_type(part) == 'integer' and (part > 2 ^ 53 or part < -2 ^ 53) then
         return ('%d%s'):format(part, part < 0 and 'LL' or 'ULL')
     end
     return ('%.14g'):format(part)
 end
 
+---Tarantool encodes a whole number as an integer if 64 bits can hold it.
 ---@param part any
 ---@return string
 function host.key_as_msgpack(part)
-    if type(part) == 'number' and math.tointeger then
-        part = math.tointeger(part) or part
+    if type(part) == 'number' and part >= 2 ^ 63 and part < 2 ^ 64 then
+        local bytes = '\xcf'
+        for shift = 56, 0, -8 do
+            bytes = bytes .. string.char(math.floor(part / 2 ^ shift % 256))
+        end
+        return bytes
+    elseif part == 0 then
+        part = 0 -- It may be a negative zero.
+    elseif type(part) == 'number' and to_integer then
+        part = to_integer(part) or part
     end
     return assert(codec.encode(part))
 end

@@ -23,14 +23,24 @@ local function run_once()
     local watched, soonest = {}, math.huge
     for wait in pairs(state.waits) do
         soonest = math.min(soonest, wait.is_woken and 0 or wait.deadline)
-        watched[#watched + 1] = wait[1] and wait or nil
+        if wait[1] then
+            table.insert(watched, wait)
+        end
     end
+    -- Sockets come first: the program may have been away, and a reply that has long been there
+    -- must count before the deadline of its call.
+    local due = {}
     for i, is_ready in ipairs(native.poll(watched, math.max(soonest - clock(), 0))) do
-        watched[i].is_woken = watched[i].is_woken or is_ready
+        if is_ready then
+            watched[i].is_woken, state.waits[watched[i]] = true, nil
+            table.insert(due, watched[i])
+        end
     end
-    local due, now = {}, clock()
+    local now = clock()
     for wait in pairs(state.waits) do
-        due[#due + 1] = (wait.is_woken or wait.deadline <= now) and wait or nil
+        if wait.is_woken or wait.deadline <= now then
+            table.insert(due, wait)
+        end
     end
     for _, wait in ipairs(due) do
         state.waits[wait] = nil

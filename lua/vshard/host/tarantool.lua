@@ -3,7 +3,9 @@
 local ffi = require('ffi')
 local fiber = require('fiber')
 local json = require('json').new()
+---@diagnostic disable-next-line: different-requires
 local log = require('log')
+local msgpackffi = require('msgpackffi')
 
 json.cfg({ encode_use_tostring = true, encode_invalid_numbers = true })
 
@@ -20,10 +22,10 @@ local host = {
     to_json = json.encode,
     from_json = json.decode,
     key_as_text = tostring,
-    key_as_msgpack = require('msgpackffi').encode,
 }
 
 local TRUNCATE = { truncate = true }
+local UINT64 = '\xcf'
 
 ---@param name string
 ---@param fn function
@@ -52,8 +54,29 @@ end
 function host.lower(value)
     if type(value) ~= 'cdata' then
         return value
+    elseif value == nil then
+        return nil
     end
-    return value ~= nil and (tonumber(value) or value) or nil
+    return tonumber(value) or value
+end
+
+---@param number number
+---@return string
+local function wrapped_to_64_bits(number)
+    return ffi.string(ffi.new('uint64_t[1]', bit.bswap(0ULL + number)), 8)
+end
+jit.off(wrapped_to_64_bits)
+
+---@param part any
+---@return string
+function host.key_as_msgpack(part)
+    local bytes = msgpackffi.encode(part)
+    -- Old versions encode a number beyond 64 bits as an integer, which compiled code and the
+    -- interpreter wrap differently. A key must have one bucket, so the interpreter decides.
+    if type(part) == 'number' and part >= 2 ^ 64 and bytes:sub(1, 1) == UINT64 then
+        return UINT64 .. wrapped_to_64_bits(part)
+    end
+    return bytes
 end
 
 ---@param value any

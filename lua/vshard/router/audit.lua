@@ -77,6 +77,20 @@ local function confirm(router, suspects, total, kind)
     return #named > 0 and table.concat(named, ', ') .. more or nil
 end
 
+---@param ours integer
+---@param mismatch { theirs: integer, is_certain: boolean }
+---@return string
+local function describe_mismatch(ours, mismatch)
+    local text = "this router's bucket_count is %d, but the cluster's "
+    if mismatch.is_certain then
+        text = text .. 'is %d. Writes are refused until the router is restarted with that count'
+    else
+        text = text .. 'seems to be %d. Give every router and storage the count that the cluster '
+        text = text .. 'was bootstrapped with'
+    end
+    return text:format(ours, mismatch.theirs)
+end
+
 ---Compares the router's `bucket_count` with what the storages report and hold.
 ---@param router vshard.Router
 function audit.check_count(router)
@@ -97,15 +111,7 @@ function audit.check_count(router)
         highest = math.max(highest > ours and highest or 0, findings.highest_listed or 0)
     end
     local mismatch = native.check_bucket_count(ours, reported, highest)
-    local text = mismatch
-        and ("this router's bucket_count is %d, but the cluster's %s %d. %s"):format(
-            ours,
-            mismatch.is_certain and 'is' or 'seems to be',
-            mismatch.theirs,
-            mismatch.is_certain
-                    and 'Writes are refused until the router is restarted with that count'
-                or 'Give every router and storage the count that the cluster was bootstrapped with'
-        )
+    local text = mismatch and describe_mismatch(ours, mismatch)
     if text and text ~= findings.miscount then
         log.error('router %s: %s', router.name, text)
     end
@@ -119,11 +125,12 @@ end
 ---@return boolean
 function audit.check_owners(router, census)
     local findings, suspects = router.findings, census:suspects(MOST_NAMED)
-    local is_bootstrapped = suspects.highest > 0
     local doubled = confirm(router, suspects.doubled, suspects.doubled_count, 'doubled')
-    local lost = is_bootstrapped
-            and confirm(router, suspects.missing, suspects.missing_count, 'lost')
-        or nil
+    local lost
+    -- Before the bootstrap every bucket is missing, and none is lost.
+    if suspects.highest > 0 then
+        lost = confirm(router, suspects.missing, suspects.missing_count, 'lost')
+    end
     if doubled and doubled ~= findings.doubled then
         log.error('router %s: %s', router.name, errors.new('DOUBLED_BUCKETS', doubled).message)
     end

@@ -70,10 +70,12 @@ end
 local function carry_out(router, plan, states, timeout)
     local replicasets, have_ours_begun = router.cluster.replicasets, false
     for _, share in ipairs(plan) do
-        local state = states[share[1]] or error(errors.new('NO_SUCH_REPLICASET', share[1]), 0)
-        have_ours_begun = have_ours_begun
-            or state.is_ours and (state.is_done or state.count > 0)
-            or false
+        local state = states[share[1]]
+        if not state then
+            error(errors.new('NO_SUCH_REPLICASET', share[1]), 0)
+        elseif state.is_ours and (state.is_done or state.count > 0) then
+            have_ours_begun = true
+        end
     end
     for _, share in ipairs(plan) do
         local id, first, count = share[1], share[2], share[3]
@@ -100,9 +102,7 @@ end
 
 ---@param router vshard.Router
 ---@param timeout number
----@param is_repeat_fine boolean
----@return true
-local function bootstrap(router, timeout, is_repeat_fine)
+local function bootstrap(router, timeout)
     local replicasets = router.cluster.replicasets
     local states, failures = parallel(replicasets, function(replicaset)
         return read_state(replicaset, timeout)
@@ -112,7 +112,7 @@ local function bootstrap(router, timeout, is_repeat_fine)
         plan, has_buckets = plan or state.plan, has_buckets or state.count > 0
     end
     if has_buckets and not plan then
-        return is_repeat_fine or error(errors.new('NON_EMPTY'), 0)
+        error(errors.new('NON_EMPTY'), 0)
     elseif next(failures) then
         error(select(2, next(failures)), 0)
     elseif not next(replicasets) then
@@ -131,14 +131,16 @@ local function bootstrap(router, timeout, is_repeat_fine)
         end
     end
     carry_out(router, plan, states, timeout)
-    for _, share in ipairs(has_buckets and {} or plan) do
-        for bucket = share[2], share[2] + share[3] - 1 do
-            router.routes:set(bucket, replicasets[share[1]])
+    -- Buckets that an earlier call created may have moved since.
+    if not has_buckets then
+        for _, share in ipairs(plan) do
+            for bucket = share[2], share[2] + share[3] - 1 do
+                router.routes:set(bucket, replicasets[share[1]])
+            end
         end
     end
     router.discovery:wakeup()
     log.info('router %s has created the buckets', router.name)
-    return true
 end
 
 ---@param router vshard.Router
@@ -150,10 +152,8 @@ return function(router, opts)
     if type(timeout) ~= 'number' then
         error('Usage: vshard.router.bootstrap({timeout = seconds, if_not_bootstrapped = flag})', 0)
     end
-    local is_repeat_fine = opts.if_not_bootstrapped == true
-    local ok, err = pcall(bootstrap, router, math.min(timeout, host.FOREVER), is_repeat_fine)
-    -- Another router may have done it all between two requests of this one.
-    if ok or is_repeat_fine and errors.name_of(err) == 'NON_EMPTY' then
+    local ok, err = pcall(bootstrap, router, math.min(timeout, host.FOREVER))
+    if ok or (opts.if_not_bootstrapped == true and errors.name_of(err) == 'NON_EMPTY') then
         return true
     end
     return nil, errors.make(err)

@@ -21,6 +21,16 @@ local array_mt = { __serialize = 'seq' }
 ---@field prefers_replica? boolean
 ---@field is_balanced? boolean
 
+---An attempt on the fast path that gave anything but one result.
+---@class vshard.FirstAttempt
+---@field replicaset vshard.Replicaset
+---@field link vshard.Link
+---@field outcome vshard.Outcome
+---@field value any
+
+---@alias vshard.Caller
+---| fun(router: vshard.Router, bucket: integer, func: string, args: any, opts: any): any, any
+
 ---What a routed call returns for the values of `vshard.storage.call` that begin with `true`.
 ---@param values any
 ---@return any, any
@@ -69,18 +79,40 @@ local function follow(router, request, err)
     end
 end
 
+---Searches for the request's bucket again and again, until the deadline.
 ---@param router vshard.Router
 ---@param request vshard.Request
----@param replicaset? vshard.Replicaset Where the caller made a first attempt, which `...` describes.
----@return vshard.Replicaset? last_tried, string? outcome, any value_or_error
-local function pursue(router, request, replicaset, ...)
-    local routes, bucket = router.routes, request.bucket --[[@as integer]]
-    local outcome, value, pause
-    if replicaset then
-        outcome, value, pause = call.perform(replicaset, request, ...)
+---@return vshard.Replicaset?, vshard.Error?
+local function find(router, request)
+    local bucket = request.bucket --[[@as integer]]
+    local routes, cluster, deadline = router.routes, router.cluster, request.deadline
+    local found, cause = routes:locate(bucket, deadline, request.is_write)
+    while not found and clock() < deadline and not cluster.is_stopped do
+        host.sleep(math.min(SEARCH_PAUSE, deadline - clock()))
+        local err
+        found, err = routes:locate(bucket, deadline, request.is_write)
+        -- A search that the deadline cut short tells less than the one before it.
+        if err and not errors.is_timeout(err) then
+            cause = err
+        end
     end
-    while not replicaset or pause do
-        if replicaset then
+    return found, cause
+end
+
+---Follows the bucket from one replicaset to the next.
+---@param router vshard.Router
+---@param request vshard.Request
+---@param first? vshard.FirstAttempt
+---@return vshard.Replicaset? last_tried, string? outcome, any value_or_error
+local function pursue(router, request, first)
+    local replicaset, outcome, value, pause
+    if first then
+        replicaset = first.replicaset
+        outcome, value, pause =
+            call.perform(replicaset, request, first.link, first.outcome, first.value)
+    end
+    while pause or not replicaset do
+        if pause and replicaset then
             follow(router, request, value)
             replicaset.stats.retries = replicaset.stats.retries + 1
             if request.deadline - clock() <= pause * 2 then
@@ -88,19 +120,14 @@ local function pursue(router, request, replicaset, ...)
             end
             host.sleep(pause)
         end
-        local found, err = routes:locate(bucket, request.deadline, request.is_write)
-        while not found and clock() < request.deadline and not router.cluster.is_stopped do
-            host.sleep(math.min(SEARCH_PAUSE, math.max(request.deadline - clock(), 0)))
-            local earlier = err
-            found, err = routes:locate(bucket, request.deadline, request.is_write)
-            err = err and errors.is_timeout(err) and earlier or err
-        end
+        local found, err = find(router, request)
         if not found then
-            return replicaset,
-                nil,
-                errors.name_of(err) == 'NO_ROUTE_TO_BUCKET' and value and host.lower(
-                    value.destination
-                ) and value or err
+            -- A storage that named a destination which the config lacks has said more.
+            local was_redirected = value and not host.is_null(value.destination)
+            if was_redirected and errors.name_of(err) == 'NO_ROUTE_TO_BUCKET' then
+                err = value
+            end
+            return replicaset, nil, err
         end
         replicaset = found
         outcome, value, pause = call.perform(replicaset, request)
@@ -115,11 +142,10 @@ end
 ---@param args any
 ---@param opts any
 ---@param started number
----@param replicaset? vshard.Replicaset
----@param ... any As for `pursue`.
+---@param first? vshard.FirstAttempt
 ---@return any, any
-local function call_generally(router, mode, bucket, func, args, opts, started, replicaset, ...)
-    if not replicaset then
+local function call_generally(router, mode, bucket, func, args, opts, started, first)
+    if not first then
         router:check_enabled()
         router:check_bucket(bucket)
     end
@@ -127,7 +153,7 @@ local function call_generally(router, mode, bucket, func, args, opts, started, r
     request.deadline = request.deadline - (clock() - started)
     request.bucket, request.is_write = bucket, mode.is_write
     request.prefers_replica, request.is_balanced = mode.prefers_replica, mode.is_balanced
-    if not replicaset then
+    if not first then
         local flaw = call.flaw(request)
         if flaw then
             return nil, errors.make(flaw)
@@ -137,7 +163,7 @@ local function call_generally(router, mode, bucket, func, args, opts, started, r
             return nil, errors.timeout()
         end
     end
-    local last, outcome, value = pursue(router, request, replicaset, ...)
+    local last, outcome, value = pursue(router, request, first)
     if last then
         count_call(last.stats, clock() - started)
         last.stats.errors = last.stats.errors + (outcome and 0 or 1)
@@ -152,50 +178,41 @@ local function call_generally(router, mode, bucket, func, args, opts, started, r
     return value
 end
 
+---The timeout of a call whose options suit the fast path, or nil.
+---@param opts any
+---@return number?
+local function plain_timeout(opts)
+    if opts == nil then
+        return DEFAULT_TIMEOUT
+    elseif type(opts) ~= 'table' or is_special(opts) or opts.request_timeout then
+        return nil
+    end
+    local timeout = opts.timeout or DEFAULT_TIMEOUT
+    if type(timeout) == 'number' and timeout > 0 and timeout < FOREVER then
+        return timeout
+    end
+end
+
 ---@param mode vshard.Mode
 ---@param shortcut? 'write_link'|'read_link' The field of a replicaset that holds the link to use.
----@return fun(router: vshard.Router, bucket: integer, func: string, args: table?, opts: vshard.CallOptions?): any, any
+---@return vshard.Caller
 local function caller(mode, shortcut)
     local is_write = mode.is_write
     return function(router, bucket, func, args, opts)
         local started = clock()
-        local replicaset = router.fast_routes[bucket]
-        local link = replicaset and replicaset[shortcut]
-        local timeout = DEFAULT_TIMEOUT
-        if opts ~= nil then
-            local is_plain = type(opts) == 'table'
-                and not is_special(opts)
-                and not opts.request_timeout
-            timeout = is_plain and (opts.timeout or DEFAULT_TIMEOUT)
-        end
-        if
-            not link
-            or type(timeout) ~= 'number'
-            or not (timeout > 0 and timeout < FOREVER)
-            or type(func) ~= 'string'
-            or args ~= nil and type(args) ~= 'table'
-        then
+        local owner = router.fast_routes[bucket]
+        local link, timeout = owner and owner[shortcut], plain_timeout(opts)
+        local is_well_formed = type(func) == 'string' and (args == nil or type(args) == 'table')
+        if not (owner and link and timeout and is_well_formed) then
             return call_generally(router, mode, bucket, func, args, opts, started)
         end
-        ---@cast replicaset vshard.Replicaset
         local outcome, value = link:call(func, args, bucket, is_write, timeout)
         if outcome == 'result' then
-            count_call(replicaset.stats, clock() - started)
+            count_call(owner.stats, clock() - started)
             return value
         end
-        return call_generally(
-            router,
-            mode,
-            bucket,
-            func,
-            args,
-            opts,
-            started,
-            replicaset,
-            link,
-            outcome,
-            value
-        )
+        local first = { replicaset = owner, link = link, outcome = outcome, value = value }
+        return call_generally(router, mode, bucket, func, args, opts, started, first)
     end
 end
 
@@ -217,8 +234,8 @@ local calls = {
 function calls.call(router, bucket, how, func, args, opts)
     local mode, prefers_replica, is_balanced = how, false, false
     if type(how) == 'table' then
-        mode, prefers_replica, is_balanced =
-            how.mode, how.prefer_replica == true, how.balance == true
+        mode = how.mode
+        prefers_replica, is_balanced = how.prefer_replica == true, how.balance == true
     end
     if mode == 'write' or host.is_null(mode) or mode == false then
         return calls.callrw(router, bucket, func, args, opts)
@@ -227,10 +244,11 @@ function calls.call(router, bucket, how, func, args, opts)
     elseif mode ~= 'read' then
         return nil, errors.make("Unknown mode: expected 'read' or 'write'")
     end
-    local name = prefers_replica and (is_balanced and 'callbre' or 'callre')
-        or is_balanced and 'callbro'
-        or 'callro'
-    return calls[name](router, bucket, func, args, opts)
+    local read = is_balanced and calls.callbro or calls.callro
+    if prefers_replica then
+        read = is_balanced and calls.callbre or calls.callre
+    end
+    return read(router, bucket, func, args, opts)
 end
 
 return calls

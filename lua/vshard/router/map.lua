@@ -33,6 +33,18 @@ local function fail(err, target)
 end
 
 ---@param job vshard.MapCall
+---@param target vshard.Target
+---@return vshard.Link?
+local function await_link(job, target)
+    local request = { func = '', deadline = job.deadline, is_write = true }
+    local link, err = choice.link(target.replicaset, request)
+    if not link then
+        fail(err, target)
+    end
+    return link
+end
+
+---@param job vshard.MapCall
 local function choose_targets(job)
     local by_replicaset = {}
     for _, replicaset in pairs(job.buckets and {} or job.router.cluster.replicasets) do
@@ -55,14 +67,7 @@ local function choose_targets(job)
         return a.replicaset.id < b.replicaset.id
     end)
     for _, target in ipairs(job.targets) do
-        local link, err = target.replicaset.write_link, nil
-        if not link then
-            link, err = choice.link(
-                target.replicaset,
-                { func = '', deadline = job.deadline, is_write = true }
-            )
-        end
-        target.link = link or fail(err, target)
+        target.link = target.replicaset.write_link or await_link(job, target)
     end
 end
 
@@ -117,11 +122,8 @@ local function take_references(job)
             answer, err = call.finish(target.future, job.deadline)
         end
         local outcome = target.future.outcome
-        if
-            outcome == 'unsent'
-            or outcome == 'lost'
-            or errors.name_of(err) == 'NON_MASTER' and target.replicaset.is_auto
-        then
+        local has_resigned = errors.name_of(err) == 'NON_MASTER' and target.replicaset.is_auto
+        if outcome == 'unsent' or outcome == 'lost' or has_resigned then
             target.replicaset:recheck()
             return false
         elseif not answer then
@@ -158,6 +160,29 @@ local function args_for(target, args, bucket_args)
     return all
 end
 
+---Waits for one target's result: an array of it or a msgpack object, or nil if it gave none.
+---@param job vshard.MapCall
+---@param target vshard.Target
+---@return any
+local function await_result(job, target)
+    local future = target.future --[[@as vshard.Future]]
+    future.link:wait_on(future, job.deadline)
+    local raw = future.value
+    if type(raw) == 'userdata' then
+        local ok, rest = host.wire.split_raw(raw)
+        if ok == true then
+            return rest
+        end
+        future.value = (raw --[[@as any]]):decode()
+    end
+    local ok, err = call.finish(future, job.deadline)
+    if not ok then
+        fail(err, target)
+    elseif not host.is_null(future.value[2]) then
+        return { future.value[2] }
+    end
+end
+
 ---@param job vshard.MapCall
 ---@param request vshard.Request
 ---@param bucket_args? table<integer, any>
@@ -178,28 +203,13 @@ local function run(job, request, bucket_args)
     until take_references(job)
 
     for _, target in ipairs(job.targets) do
-        local args = {
-            'storage_map',
-            job.reference,
-            request.func,
-            args_for(target, request.args, bucket_args),
-        }
+        local own_args = args_for(target, request.args, bucket_args)
+        local args = { 'storage_map', job.reference, request.func, own_args }
         target.future = call.start(target.link, call.SERVICE, args, request.opts)
     end
     local results = {}
     for _, target in ipairs(job.targets) do
-        local future = target.future --[[@as vshard.Future]]
-        local ok, rest, err = nil, nil, nil
-        future.link:wait_on(future, job.deadline)
-        if type(future.value) == 'userdata' then
-            ok, rest = host.wire.split_raw(future.value)
-            future.value = ok == true and future.value or future.value:decode()
-        end
-        if ok ~= true then
-            ok, err = call.finish(future, job.deadline)
-            rest = ok and not host.is_null(future.value[2]) and { future.value[2] } or nil
-        end
-        results[target.replicaset.id] = ok and rest or not ok and fail(err, target) or nil
+        results[target.replicaset.id] = await_result(job, target)
         target.is_referenced = false
     end
     return results

@@ -97,7 +97,7 @@ end
 function Router:set_discovery_mode(mode)
     local is_all_known = self.routes.known == self.config.options.bucket_count
     self.discovery_mode = mode
-    self.discovery:set_running(mode == 'on' or mode == 'once' and not is_all_known)
+    self.discovery:set_running(mode == 'on' or (mode == 'once' and not is_all_known))
 end
 
 ---@param service vshard.Service
@@ -142,17 +142,26 @@ function Router:cluster_events()
     }
 end
 
+---@param replicaset vshard.Replicaset
+---@return boolean
+local function has_untried_instance(replicaset)
+    for _, instance in pairs(replicaset.instances) do
+        if not instance.view.is_connected and not instance.view.trouble then
+            return true
+        end
+    end
+    return false
+end
+
 ---@private
 function Router:await_first_contact()
-    local deadline, cluster = host.clock() + FIRST_CONTACT_TIME, self.cluster
-    for _, replicaset in pairs(cluster.replicasets) do
-        repeat
-            local is_pending = false
-            for _, instance in pairs(replicaset.instances) do
-                is_pending = is_pending
-                    or not instance.view.is_connected and not instance.view.trouble
+    local deadline = host.clock() + FIRST_CONTACT_TIME
+    for _, replicaset in pairs(self.cluster.replicasets) do
+        while has_untried_instance(replicaset) do
+            if not replicaset:wait(deadline) then
+                return
             end
-        until not is_pending or not replicaset:wait(deadline)
+        end
     end
 end
 
@@ -167,13 +176,10 @@ function Router:apply(config)
     if not self.config then
         self.cluster = Cluster.new(self.name, config, self:cluster_events())
         self.routes = Routes.new(self.cluster, options.bucket_count)
-        self.discovery = Service.new(
-            'discovery',
-            'vshard.discovery.' .. self.name,
-            function(service)
-                return self:discovery_step(service)
-            end
-        )
+        local fiber_name = 'vshard.discovery.' .. self.name
+        self.discovery = Service.new('discovery', fiber_name, function(service)
+            return self:discovery_step(service)
+        end)
     end
     self.config = config
     self.cluster:configure(config)

@@ -38,8 +38,8 @@ end
 ---@param bucket any Anything but a bucket of this cluster is ignored.
 ---@param replicaset? vshard.Replicaset
 function Routes:set(bucket, replicaset)
-    local old, new =
-        self.map[bucket], replicaset ~= nil and not replicaset.is_removed and replicaset
+    local old = self.map[bucket]
+    local new = replicaset ~= nil and not replicaset.is_removed and replicaset
     if old == nil or old == new then
         return
     end
@@ -88,14 +88,9 @@ function Routes:search(bucket, search)
             request.attempt_timeout = nil
         end
         local record, err = Routes.stat(replicaset, bucket, request)
-        local traits = record and native.statuses[record.status]
-        if
-            traits
-            and (
-                traits.is_writable
-                or not self.map[bucket] and (traits.is_readable or traits.is_moving)
-            )
-        then
+        local traits = record and native.statuses[record.status] or {}
+        local knows_of_it = traits.is_readable or traits.is_moving
+        if traits.is_writable or (knows_of_it and not self.map[bucket]) then
             self:set(bucket, replicaset)
             if self.searches[bucket] == search then
                 self.searches[bucket] = nil
@@ -127,10 +122,8 @@ end
 function Routes:obstacle(bucket, is_write)
     for _, replicaset in pairs(self.cluster.replicasets) do
         if replicaset.healthy_readers == 0 then
-            local _, err = choice.link(
-                replicaset,
-                { func = '', deadline = 0, bucket = bucket, is_write = is_write }
-            )
+            local request = { func = '', deadline = 0, bucket = bucket, is_write = is_write }
+            local _, err = choice.link(replicaset, request)
             if err then
                 return err
             end

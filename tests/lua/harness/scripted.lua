@@ -42,7 +42,8 @@ local function serve(options)
 
     function storage.call(_, mode)
         if mode == 'write' and not is_master() then
-            return nil, errors.vshard(errors.code.NON_MASTER, options.id, options.replicaset_id)
+            local code = errors.code.NON_MASTER
+            return nil, errors.vshard(code, options.id, options.replicaset_id, nil)
         end
         return true, app.whoami()
     end
