@@ -10,7 +10,10 @@ pub mod limits;
 pub mod rebalancer;
 pub mod routing;
 pub mod runtime;
+pub mod status;
 pub mod text;
 
 #[cfg(feature = "bindings")]
 mod bindings;
+#[cfg(any(feature = "bindings", feature = "cli"))]
+pub mod lua_tree;

@@ -6,6 +6,7 @@ return {
     _VERSION = consts.VERSION,
     consts = consts,
     error = require('vshard.error'),
+    metrics = require('vshard.metrics'),
     rebalancer = require('vshard.rebalancer'),
     router = require('vshard.router'),
 }

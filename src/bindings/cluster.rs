@@ -37,6 +37,7 @@ fn news_table(lua: &Lua, news: runtime::News) -> Result<Table> {
     let table = lua.create_table()?;
     table.set("views", to_lua(lua, &news.views)?)?;
     table.set("connections", connections)?;
+    table.set("statuses", to_lua(lua, &news.statuses)?)?;
     table.set("crashes", news.crashes)?;
     Ok(table)
 }
@@ -80,6 +81,9 @@ impl UserData for Cluster {
         });
         methods.add_method_mut("connect", |_, this, (replicaset, instance): (String, String)| {
             Ok(as_text(this.running().and_then(|cluster| cluster.connect(&replicaset, &instance))))
+        });
+        methods.add_method_mut("survey", |_, this, timeout: f64| {
+            Ok(as_text(this.running().and_then(|cluster| cluster.survey(seconds(timeout)))))
         });
         methods.add_method_mut("stop", |_, this, ()| {
             this.0.iter_mut().for_each(runtime::cluster::Cluster::stop);

@@ -13,57 +13,12 @@ pub struct Config {
     pub config: Arc<config::Config>,
 }
 
-/// Copies a Lua config into a tree, within the limits on its depth and size.
-struct Copier {
-    /// Turns the host's own types, such as `box.NULL` and `300ULL`, into plain values.
-    lower: Function,
-    values: usize,
-}
-
-impl Copier {
-    fn copy(&mut self, value: Value, depth: usize) -> std::result::Result<rmpv::Value, String> {
-        self.values += 1;
-        if depth > limits::CONFIG_DEPTH {
-            return Err(format!(
-                "a table is cyclic or nested deeper than {}",
-                limits::CONFIG_DEPTH
-            ));
-        }
-        if self.values > limits::CONFIG_VALUES {
-            return Err(format!("it has more than {} values", limits::CONFIG_VALUES));
-        }
-        let value = match value {
-            Value::Other(_) => self.lower.call(value).map_err(|error| error.to_string())?,
-            plain => plain,
-        };
-        Ok(match value {
-            _ if value.is_nil() || value.is_null() => rmpv::Value::Nil,
-            Value::Boolean(flag) => flag.into(),
-            Value::Integer(integer) => integer.into(),
-            Value::Number(number) => number.into(),
-            Value::String(text) => match text.to_str() {
-                Ok(text) => (*text).into(),
-                Err(_) => text.as_bytes().to_vec().into(),
-            },
-            Value::Table(table) => {
-                let mut pairs = Vec::new();
-                for pair in table.pairs::<Value, Value>() {
-                    let (key, item) = pair.map_err(|error| error.to_string())?;
-                    pairs.push((self.copy(key, depth + 1)?, self.copy(item, depth + 1)?));
-                }
-                rmpv::Value::Map(pairs)
-            }
-            _ => rmpv::Value::Ext(0, Vec::new()),
-        })
-    }
-}
-
 /// Returns `{config, options, warnings, box_keys, instance_box_keys}`.
 fn parse(
     lua: &Lua,
     (table, lower, running): (Value, Function, Option<UserDataRef<Config>>),
 ) -> Result<std::result::Result<mlua::Table, String>> {
-    let tree = Copier { lower, values: 0 }.copy(table, 0);
+    let tree = crate::lua_tree::copy(table, lower);
     let checked = tree.map_err(|text| format!("Invalid configuration: {text}")).and_then(|tree| {
         let parsed = config::parse(&tree).map_err(|error| error.to_string())?;
         let succession = running.map(|running| parsed.config.check_succeeds(&running.config));

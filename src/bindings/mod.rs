@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod link;
 mod rules;
+mod status;
 mod value;
 
 #[cfg(feature = "luajit")]
@@ -57,6 +58,7 @@ fn vshard_native(lua: &Lua) -> Result<Table> {
     config::export(&exports)?;
     link::export(&exports)?;
     rules::export(&exports)?;
+    status::export(&exports)?;
     value::export(&exports)?;
     #[cfg(feature = "luajit")]
     {

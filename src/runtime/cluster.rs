@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -12,6 +13,7 @@ use super::client::{Client, within};
 use super::mailbox::{Mailbox, News, Opened};
 use super::monitor::connect_timeout;
 use super::replicaset::{Controls, Spec, Watch};
+use super::survey::survey;
 use crate::config::{Config, ReplicasetId};
 use crate::routing::view::ReplicasetView;
 
@@ -170,6 +172,20 @@ impl Cluster {
             mailbox.post_connection(ticket, opened);
         };
         self.connecting.spawn_on(connecting, &super::handle()?);
+        Ok(ticket)
+    }
+
+    /// Surveys the cluster. Its status arrives in the news under the returned ticket.
+    pub fn survey(&mut self, timeout: Duration) -> io::Result<u64> {
+        self.survive_fork()?;
+        self.last_serial += 1;
+        let (ticket, config, mailbox) =
+            (self.last_serial, self.config.clone(), self.mailbox.clone());
+        let surveying = async move {
+            let survey = survey(&config, timeout).await;
+            mailbox.post_status(ticket, crate::status::assess(&config, &survey));
+        };
+        self.connecting.spawn_on(surveying, &super::handle()?);
         Ok(ticket)
     }
 

@@ -10,6 +10,7 @@ use super::lock;
 use super::socket::Socket;
 use crate::config::ReplicasetId;
 use crate::routing::view::{ReplicasetView, Trouble};
+use crate::status::ClusterStatus;
 
 /// A connection that the host asked for, ready for calls.
 pub struct Opened {
@@ -23,6 +24,8 @@ pub struct News {
     pub views: BTreeMap<ReplicasetId, ReplicasetView>,
     /// By the ticket that the host got when it asked.
     pub connections: Vec<(u64, Result<Opened, Trouble>)>,
+    /// By ticket too.
+    pub statuses: Vec<(u64, ClusterStatus)>,
     /// Tasks that panicked and were started again.
     pub crashes: Vec<String>,
 }
@@ -78,6 +81,13 @@ impl Mailbox {
     pub fn post_connection(&self, ticket: u64, result: Result<Opened, Trouble>) {
         self.post(|contents| {
             contents.news.connections.push((ticket, result));
+            true
+        });
+    }
+
+    pub fn post_status(&self, ticket: u64, status: ClusterStatus) {
+        self.post(|contents| {
+            contents.news.statuses.push((ticket, status));
             true
         });
     }

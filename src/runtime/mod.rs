@@ -8,6 +8,7 @@ mod mailbox;
 mod monitor;
 mod replicaset;
 pub mod socket;
+pub mod survey;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -35,7 +35,7 @@ const FIRST_FOLLOW_UP: Duration = Duration::from_millis(2);
 #[derive(Debug, Deserialize)]
 pub struct Info {
     pub is_master: bool,
-    name: Option<String>,
+    pub name: Option<String>,
     health: Option<Health>,
     /// Only our storages give this.
     pub extended: Option<Extended>,
@@ -62,7 +62,7 @@ struct Replication {
 
 impl Info {
     /// Seconds behind the master, if the instance told.
-    fn lag(&self) -> Option<f64> {
+    pub fn lag(&self) -> Option<f64> {
         if self.is_master {
             return Some(0.0);
         }
@@ -187,7 +187,7 @@ struct Talk {
     unacknowledged: Option<&'static str>,
 }
 
-fn info_args(option: &str, timeout: f64) -> Vec<Value> {
+pub fn info_args(option: &str, timeout: f64) -> Vec<Value> {
     let options = vec![(option.into(), true.into()), ("timeout".into(), timeout.into())];
     vec!["info".into(), Value::Map(options)]
 }

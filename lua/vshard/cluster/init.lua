@@ -12,6 +12,8 @@ local TICK = 1
 local IDLE_TIME = 90
 -- A failure of a background task is an alert for this long.
 local CRASH_ALERT_TIME = 3600
+-- The runtime ends a survey at its timeout. This much later, the survey itself has been lost.
+local SURVEY_GRACE = 10
 
 ---@class vshard.ClusterEvents
 ---@field master_changed fun(of: vshard.Replicaset, new: vshard.Instance?, old: vshard.Instance?)
@@ -26,6 +28,7 @@ local CRASH_ALERT_TIME = 3600
 ---@field is_stopped? boolean
 ---@field private aliases table<string, vshard.Replicaset>
 ---@field private opening table<integer, vshard.Link>
+---@field private surveys table<integer, { done: vshard.Cond, status: table? }>
 ---@field private crash? { text: string, at: number }
 ---@field private swept_at number
 local Cluster = require('vshard.reload').class('Cluster')
@@ -41,6 +44,7 @@ function Cluster.new(name, config, events)
         events = events,
         replicasets = {},
         opening = {},
+        surveys = {},
         swept_at = host.clock(),
     }, Cluster)
     host.spawn('vshard.news.' .. name, cluster.follow_news, cluster)
@@ -101,6 +105,24 @@ function Cluster:open(link)
     end
 end
 
+---Has the runtime ask every instance about itself, and waits for the verdict.
+---@param timeout number
+---@return vshard.ClusterStatus?, string?
+function Cluster:survey(timeout)
+    local ticket, reason = self.native:survey(timeout)
+    if not ticket then
+        return nil, reason
+    end
+    local survey, deadline = { done = host.cond() }, host.clock() + timeout + SURVEY_GRACE
+    self.surveys[ticket] = survey
+    while not survey.status and not self.is_stopped and host.clock() < deadline do
+        survey.done:wait(deadline - host.clock())
+        host.check_cancelled()
+    end
+    self.surveys[ticket] = nil
+    return survey.status, not survey.status and 'it stopped while it asked the cluster' or nil
+end
+
 ---@private
 ---@param text string
 function Cluster:note_crash(text)
@@ -144,6 +166,13 @@ function Cluster:apply_news()
     for id, view in pairs(news.views) do
         self.replicasets[id]:update(view)
     end
+    for _, pair in ipairs(news.statuses) do
+        local survey = self.surveys[pair[1]]
+        if survey then
+            self.surveys[pair[1]], survey.status = nil, pair[2]
+            survey.done:signal()
+        end
+    end
     for _, text in ipairs(news.crashes) do
         self:note_crash(text)
     end
@@ -179,6 +208,9 @@ function Cluster:stop()
     end
     for _, replicaset in pairs(self.replicasets) do
         self:remove(replicaset)
+    end
+    for _, survey in pairs(self.surveys) do
+        survey.done:signal()
     end
     self.opening, self.aliases = {}, {}
     self.native:stop()

@@ -213,6 +213,7 @@ function api.disable(router)
 end
 
 api.cfg = Router.configure
+api.cluster_status = require('vshard.router.status')
 
 if host.catch_up then
     for name, method in pairs(api) do

@@ -1,0 +1,276 @@
+//! What each sub-command asks, shows and exits with.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use console::Term;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+use serde_json::json;
+use vshard::config::{Config, ConfigError, ReplicasetId};
+use vshard::rebalancer::select::{Masters, select};
+use vshard::routing::view::Trouble;
+use vshard::runtime::survey::{self, block_on};
+use vshard::status::alert::Name;
+use vshard::status::audit;
+use vshard::status::rebalancing::State;
+use vshard::status::scene::Scene;
+use vshard::status::{ClusterStatus, assess};
+
+use crate::file::{LoadError, Source};
+use crate::render::{self, Page};
+
+/// How long `wait` gives instances for one look.
+const LOOK: Duration = Duration::from_secs(5);
+
+/// The exit codes.
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    Well = 0,
+    Problem = 1,
+    Unusable = 2,
+    NoVerdict = 3,
+}
+
+pub enum Failure {
+    Config(LoadError),
+    System(io::Error),
+}
+
+impl From<LoadError> for Failure {
+    fn from(error: LoadError) -> Self {
+        Self::Config(error)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::System(error)
+    }
+}
+
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    fn show(&self, value: &impl Serialize, draw: impl FnOnce(&mut Page)) -> io::Result<()> {
+        let text = match self.json {
+            true => serde_json::to_string(value)? + "\n",
+            false => Page::draw(draw),
+        };
+        io::stdout().write_all(text.as_bytes())
+    }
+
+    pub fn fail(&self, failure: Failure) -> Outcome {
+        let (text, outcome) = match failure {
+            // Whoever closed the pipe has read all that it wanted.
+            Failure::System(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                return Outcome::NoVerdict;
+            }
+            Failure::System(error) => (error.to_string(), Outcome::NoVerdict),
+            Failure::Config(LoadError::Unreadable(text)) => (text, Outcome::Unusable),
+            Failure::Config(LoadError::Invalid(error)) => (error.to_string(), Outcome::Unusable),
+        };
+        // There is nowhere left to report a failure to write this.
+        _ = match self.json {
+            true => writeln!(io::stdout(), "{}", json!({ "error": text })),
+            false => writeln!(io::stderr(), "vshard: {text}"),
+        };
+        outcome
+    }
+}
+
+fn look(config: &Config, timeout: Duration) -> io::Result<ClusterStatus> {
+    Ok(assess(config, &block_on(survey::survey(config, timeout))?))
+}
+
+pub fn check(source: &Source, output: &Output) -> Result<Outcome, Failure> {
+    let (config, problems, warnings) = match source.load() {
+        Ok(parsed) => (Some(parsed.config), Vec::new(), parsed.warnings),
+        Err(LoadError::Invalid(ConfigError { problems, warnings })) => (None, problems, warnings),
+        Err(unreadable) => return Err(unreadable.into()),
+    };
+    let checked = config.map(|config| (select(&config, &Masters::new()), config));
+    let value = json!({
+        "is_valid": checked.is_some(),
+        "errors": problems,
+        "warnings": warnings,
+        "rebalancer": checked.as_ref().map(|(placement, _)| placement),
+        "config": checked.as_ref().map(|(_, config)| config),
+    });
+    output.show(&value, |page| {
+        page.remarks(&problems, &warnings);
+        match &checked {
+            Some((placement, config)) => page.valid_config(&source.name(), config, placement),
+            None => page.text(format!("{} is not a valid config.", source.name())),
+        }
+    })?;
+    Ok(if checked.is_some() { Outcome::Well } else { Outcome::Problem })
+}
+
+pub fn status(
+    source: &Source,
+    timeout: Duration,
+    watch: Option<Duration>,
+    output: &Output,
+) -> Result<Outcome, Failure> {
+    let config = source.load()?.config;
+    let terminal = Term::stdout();
+    loop {
+        let status = look(&config, timeout)?;
+        if watch.is_some() && !output.json && terminal.is_term() {
+            terminal.clear_screen()?;
+        }
+        output.show(&status, |page| {
+            page.status(&status);
+            if watch.is_some() {
+                page.gap();
+            }
+        })?;
+        match watch {
+            Some(interval) => sleep(interval),
+            None if status.alerts.is_empty() => return Ok(Outcome::Well),
+            None => return Ok(Outcome::Problem),
+        }
+    }
+}
+
+pub fn plan(source: &Source, timeout: Duration, output: &Output) -> Result<Outcome, Failure> {
+    let config = source.load()?.config;
+    let survey = block_on(survey::survey(&config, timeout))?;
+    let mut status = assess(&config, &survey);
+    let is_known = status.replicasets.values().all(|replicaset| replicaset.ideal.is_some());
+    let is_off = status.rebalancer.placement.replicaset.is_none();
+    // The cluster has yet to get this config, so most alerts only say that.
+    status.alerts.retain(|alert| match alert.name {
+        Name::DrainBlocked => true,
+        Name::NoRebalancer => is_off,
+        _ => !is_known,
+    });
+    let counts = status.replicasets.iter().map(|(id, replicaset)| {
+        (id, json!({ "buckets": replicaset.buckets, "ideal": replicaset.ideal }))
+    });
+    let value = json!({
+        "replicasets": counts.collect::<BTreeMap<_, _>>(),
+        "moves": is_known.then_some(&status.rebalancer.moves),
+        "rebalancer": status.rebalancer.placement,
+        "alerts": status.alerts,
+    });
+    output.show(&value, |page| page.plan(&status, is_known))?;
+    Ok(match (is_known, status.alerts.is_empty()) {
+        (false, _) => Outcome::NoVerdict,
+        (true, true) => Outcome::Well,
+        (true, false) => Outcome::Problem,
+    })
+}
+
+pub fn wait(
+    source: &Source,
+    timeout: Option<Duration>,
+    interval: Duration,
+    output: &Output,
+) -> Result<Outcome, Failure> {
+    let config = source.load()?.config;
+    let started = Instant::now();
+    let time_left = || timeout.map_or(Duration::MAX, |all| all.saturating_sub(started.elapsed()));
+    let style = ProgressStyle::with_template("[{bar:20.green}] {wide_msg}");
+    let bar =
+        ProgressBar::new(0).with_style(style.map_err(io::Error::other)?.progress_chars("#>-"));
+    let (mut most_left, mut last_line) = (0, String::new());
+    let mut status = look(&config, time_left().min(LOOK))?;
+    while status.rebalancer.state != State::Balanced {
+        let line = render::waiting_for(&status);
+        if let Some(progress) = &status.rebalancer.progress {
+            let moved = progress.moved.map_or(0, |moved| moved.buckets);
+            most_left = most_left.max(progress.buckets_left + moved);
+            bar.set_length(most_left);
+            bar.set_position(most_left - progress.buckets_left);
+        }
+        // A log gets a line for each change, in place of the bar.
+        if bar.is_hidden() && line != last_line {
+            writeln!(io::stderr(), "{line}")?;
+        }
+        bar.set_message(line.clone());
+        last_line = line;
+        sleep(interval.min(time_left()));
+        let next = look(&config, time_left().min(LOOK))?;
+        // A look that the deadline cut short would blame instances that had no time to answer.
+        if time_left().is_zero() {
+            break;
+        }
+        status = next;
+    }
+    bar.finish_and_clear();
+    let is_balanced = status.rebalancer.state == State::Balanced;
+    output.show(&status, |page| {
+        page.status(&status);
+        if !is_balanced {
+            page.gap();
+            page.text("The time is up, and the cluster is not balanced.");
+        }
+    })?;
+    Ok(if is_balanced { Outcome::Well } else { Outcome::NoVerdict })
+}
+
+/// The answers that came; each failure becomes a line of `gaps`.
+fn answered<T>(
+    answers: BTreeMap<ReplicasetId, Result<T, Trouble>>,
+    what: &str,
+    gaps: &mut Vec<String>,
+) -> BTreeMap<ReplicasetId, T> {
+    let kept = answers.into_iter().filter_map(|(id, answer)| {
+        let failed = |trouble| gaps.push(format!("the {what} of {id}: its master {trouble}"));
+        let value = answer.map_err(failed).ok()?;
+        Some((id, value))
+    });
+    kept.collect()
+}
+
+pub fn doctor(
+    source: &Source,
+    timeout: Duration,
+    stuck_after: Duration,
+    output: &Output,
+) -> Result<Outcome, Failure> {
+    let config = source.load()?.config;
+    let survey = block_on(survey::survey(&config, timeout.min(LOOK)))?;
+    let scene = Scene::new(&config, &survey);
+    let headless = scene.shards.iter().filter(|shard| shard.master().is_none());
+    let mut gaps: Vec<_> = headless
+        .map(|shard| format!("{}: no master; `vshard status` says why", shard.id))
+        .collect();
+
+    let mut sweep = || {
+        let ledgers = block_on(survey::ledgers(&scene, timeout));
+        ledgers.map(|ledgers| answered(ledgers, "buckets", &mut gaps))
+    };
+    let first = sweep()?;
+    let mut audit = if audit::is_conclusive(&config, &first) {
+        audit::audit(&config, &first, &first)
+    } else {
+        sleep(stuck_after);
+        audit::audit(&config, &first, &sweep()?)
+    };
+    let mut skipped = Vec::new();
+    for (id, rows) in answered(block_on(survey::stray_rows(&scene, timeout))?, "rows", &mut gaps) {
+        match rows {
+            None => skipped.push(format!("the rows of {id}: its master runs tarantool/vshard")),
+            Some(rows) if rows.is_empty() => {}
+            Some(rows) => _ = audit.stray_rows.insert(id, rows),
+        }
+    }
+    gaps.dedup();
+    let alerts = audit.alerts();
+    let outcome = match (alerts.is_empty(), gaps.is_empty()) {
+        (false, _) => Outcome::Problem,
+        (true, false) => Outcome::NoVerdict,
+        (true, true) => Outcome::Well,
+    };
+    gaps.append(&mut skipped);
+    let value = json!({ "findings": audit, "alerts": alerts, "not_checked": gaps });
+    output.show(&value, |page| page.diagnosis(&config, &alerts, &gaps))?;
+    Ok(outcome)
+}

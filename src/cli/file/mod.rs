@@ -1,0 +1,130 @@
+//! Reads a config file into the tree that `config::parse` checks.
+
+mod declarative;
+mod lua;
+mod yaml;
+
+use std::collections::HashSet;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use rmpv::Value;
+use vshard::config::{self, ConfigError, Parsed, Remark};
+use vshard::text::{excerpt, printable};
+
+/// A thousand replicasets of three take half a megabyte.
+const FILE_BYTES: u64 = 32 * 1024 * 1024;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Lua,
+    Json,
+    Yaml,
+}
+
+#[derive(clap::Args)]
+pub struct Source {
+    /// The cluster's config: Lua that returns it, JSON, YAML, or a Tarantool 3 cluster config
+    file: PathBuf,
+    /// The format of FILE, where its extension does not tell
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+    /// Let a Lua config read this environment variable; may be repeated
+    #[arg(long = "env", value_name = "NAME")]
+    variables: Vec<String>,
+}
+
+pub enum LoadError {
+    /// There is no text to judge.
+    Unreadable(String),
+    Invalid(ConfigError),
+}
+
+impl From<Remark> for LoadError {
+    fn from(problem: Remark) -> Self {
+        Self::Invalid(ConfigError { problems: vec![problem], warnings: Vec::new() })
+    }
+}
+
+fn read_bytes(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > FILE_BYTES {
+        return Err(std::io::Error::other(format!("it is over {} MiB", FILE_BYTES >> 20)));
+    }
+    Ok(bytes)
+}
+
+fn at_line(line: usize, text: impl Into<String>) -> Remark {
+    Remark::new(&format!("line {line}"), text)
+}
+
+fn line_of(text: &str, offset: usize) -> usize {
+    text[..offset].matches('\n').count() + 1
+}
+
+/// Which of two values would count depends on the reader, so neither does.
+fn check_keys(value: &Value, path: &str) -> Result<(), Remark> {
+    let mut seen = HashSet::new();
+    for (key, item) in value.as_map().into_iter().flatten() {
+        let key = key.as_str().map_or_else(|| key.to_string(), str::to_owned);
+        let name = excerpt(key.rsplit('@').next().unwrap_or(&key), 80);
+        let path = if path.is_empty() { name } else { format!("{path}.{name}") };
+        check_keys(item, &path)?;
+        if !seen.insert(key) {
+            return Err(Remark::new(&path, "is given twice"));
+        }
+    }
+    Ok(())
+}
+
+impl Source {
+    pub fn name(&self) -> String {
+        printable(self.file.as_os_str().as_encoded_bytes())
+    }
+
+    fn format(&self) -> Option<Format> {
+        let extension = || self.file.extension()?.to_str().map(str::to_ascii_lowercase);
+        self.format.or_else(|| match extension()?.as_str() {
+            "lua" => Some(Format::Lua),
+            "json" => Some(Format::Json),
+            "yaml" | "yml" => Some(Format::Yaml),
+            _ => None,
+        })
+    }
+
+    pub fn load(&self) -> Result<Parsed, LoadError> {
+        let unreadable = |why| LoadError::Unreadable(format!("cannot read {}: {why}", self.name()));
+        let bytes = read_bytes(&self.file).map_err(|error| unreadable(error.to_string()))?;
+        let format = self.format().ok_or_else(|| {
+            unreadable("its name does not end in .lua, .json or .yaml; give --format".to_owned())
+        })?;
+        // UTF-8, or whatever a byte order mark says.
+        let (text, _, is_mangled) = encoding_rs::UTF_8.decode(&bytes);
+        let mut warnings = Vec::new();
+        let tree = match format {
+            // Lua's strings and comments are bytes, in any encoding.
+            Format::Lua if is_mangled => lua::read(bytes.clone(), self.variables.clone())?,
+            Format::Lua => lua::read(text.as_bytes().to_vec(), self.variables.clone())?,
+            _ if is_mangled => {
+                let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+                return Err(
+                    at_line(line_of(&text, offset), "is not UTF-8; save it as UTF-8").into()
+                );
+            }
+            Format::Json => serde_json::from_str(&text)
+                .map_err(|error| Remark::new("", format!("is not JSON: {error}")))?,
+            Format::Yaml => yaml::read(&text, &mut warnings)?,
+        };
+        check_keys(&tree, "")?;
+        let mut checked = match declarative::is_cluster_config(&tree) {
+            true => declarative::parse(&tree),
+            false => config::parse(&tree),
+        };
+        match &mut checked {
+            Ok(parsed) => parsed.warnings.append(&mut warnings),
+            Err(error) => error.warnings.append(&mut warnings),
+        }
+        checked.map_err(LoadError::Invalid)
+    }
+}

@@ -1,0 +1,118 @@
+//! The `vshard` command: checks a config, and shows what its cluster is doing.
+//! It never changes anything. docs/command-line.md is its manual.
+
+mod commands;
+mod file;
+mod render;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use commands::{Failure, Outcome, Output};
+use file::Source;
+
+const EXIT_CODES: &str = "Exit codes:
+  0  all is well
+  1  something is wrong, and the output says what
+  2  bad arguments, or a config that cannot be used
+  3  no verdict: time ran out, or too little of the cluster answered";
+
+/// Checks a vshard config and shows what its cluster is doing. Changes nothing.
+#[derive(Parser)]
+#[command(name = "vshard", version, after_help = EXIT_CODES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON, one line for each answer
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Args)]
+struct Live {
+    #[command(flatten)]
+    source: Source,
+    /// How long instances have to answer
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+    timeout: Duration,
+}
+
+#[derive(Args)]
+struct Pace {
+    /// The pause between looks at the cluster
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
+    interval: Duration,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List a config's errors and warnings, and who would run the rebalancer
+    Check(Source),
+    /// Show every instance, the buckets, the rebalancer and the alerts
+    Status {
+        #[command(flatten)]
+        live: Live,
+        /// Keep looking until interrupted
+        #[arg(long)]
+        watch: bool,
+        #[command(flatten)]
+        pace: Pace,
+    },
+    /// Show what applying a config to the live cluster would move
+    Plan(Live),
+    /// Block until the cluster is balanced
+    Wait {
+        #[command(flatten)]
+        source: Source,
+        /// When to give up [default: never]
+        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        timeout: Option<Duration>,
+        #[command(flatten)]
+        pace: Pace,
+    },
+    /// Look for doubled or lost buckets, stuck transfers and stray rows
+    Doctor {
+        #[command(flatten)]
+        source: Source,
+        /// How long instances have for each question
+        #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+        timeout: Duration,
+        /// How long a bucket may stay in one step of a transfer
+        #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
+        stuck_after: Duration,
+    },
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let value = text.parse::<f64>().ok().filter(|value| *value > 0.0);
+    value.map(vshard::config::seconds).ok_or("expected a number of seconds above 0")
+}
+
+fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {
+    match command {
+        Command::Check(source) => commands::check(&source, output),
+        Command::Status { live, watch, pace } => {
+            commands::status(&live.source, live.timeout, watch.then_some(pace.interval), output)
+        }
+        Command::Plan(live) => commands::plan(&live.source, live.timeout, output),
+        Command::Wait { source, timeout, pace } => {
+            commands::wait(&source, timeout, pace.interval, output)
+        }
+        Command::Doctor { source, timeout, stuck_after } => {
+            commands::doctor(&source, timeout, stuck_after, output)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let Cli { command, json } = Cli::parse();
+    if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
+        console::set_colors_enabled(false);
+        console::set_colors_enabled_stderr(false);
+    }
+    let output = Output { json };
+    let outcome = run(command, &output).unwrap_or_else(|failure| output.fail(failure));
+    ExitCode::from(outcome as u8)
+}

@@ -1,0 +1,201 @@
+//! Asks every instance of a cluster about itself, all at once and within one deadline.
+//! It only reads. An instance that fails leaves its cause in place of its answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rmpv::Value;
+use serde::Deserialize;
+use tokio::task::JoinSet;
+
+use super::client::{Client, SERVICE, check_name, within};
+use super::lock;
+use super::monitor::{Info, info_args};
+use crate::bucket::BucketId;
+use crate::bucket::state::Status;
+use crate::config::{Config, Endpoint, InstanceId, ReplicasetId};
+use crate::routing::view::{Trouble, TroubleKind};
+use crate::status::alert::NAMED;
+use crate::status::audit::{Entry, Ledger, StrayRows};
+use crate::status::outline::Outline;
+use crate::status::report::{Buckets, Report, Survey};
+use crate::status::scene::Scene;
+
+/// Connections open at a time: a quarter of the usual limit on descriptors.
+const AT_ONCE: usize = 256;
+
+/// Runs a survey to its end, for a caller that may block.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    Ok(super::handle()?.block_on(work))
+}
+
+/// Instances beyond [`AT_ONCE`] wait their turn. Each turn gets an equal share of the time,
+/// so frozen instances cannot use up that of the ones after them.
+async fn ask_each<K, T, F>(
+    targets: Vec<(K, Endpoint)>,
+    timeout: Duration,
+    ask: impl Fn(Endpoint, Duration) -> F,
+) -> BTreeMap<K, Result<T, Trouble>>
+where
+    K: Ord + Send + 'static,
+    T: Send + 'static,
+    F: Future<Output = Result<T, Trouble>> + Send + 'static,
+{
+    let share = timeout / targets.len().div_ceil(AT_ONCE).max(1) as u32;
+    let (mut targets, mut running, mut answers) =
+        (targets.into_iter(), JoinSet::new(), BTreeMap::new());
+    loop {
+        for (key, endpoint) in targets.by_ref().take(AT_ONCE - running.len()) {
+            let asking = ask(endpoint, share);
+            running.spawn(async move { (key, within(share, asking).await) });
+        }
+        match running.join_next().await {
+            Some(Ok((key, answer))) => _ = answers.insert(key, answer),
+            Some(Err(error)) => std::panic::resume_unwind(error.into_panic()),
+            None => return answers,
+        }
+    }
+}
+
+/// Connects, and learns whether the storage is ours.
+async fn greet(endpoint: &Endpoint) -> Result<(Client, Info), Trouble> {
+    let mut client = Client::connect(endpoint, &[]).await?;
+    let info: Info = client.call(SERVICE, info_args("extended", 0.0)).await?;
+    check_name(endpoint, info.name.as_deref())?;
+    Ok((client, info))
+}
+
+fn report_args(part: &str, argument: Value) -> Vec<Value> {
+    vec!["report".into(), Value::Map(vec![("part".into(), part.into()), ("arg".into(), argument)])]
+}
+
+/// A storage may decline one question and still answer the others.
+fn unless_declined<T>(answer: Result<T, Trouble>) -> Result<Option<T>, Trouble> {
+    match answer {
+        Err(trouble) if trouble.kind == TroubleKind::Disabled => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub async fn survey(config: &Config, timeout: Duration) -> Survey {
+    let instances = config.sharding.values().flat_map(|replicaset| &replicaset.instances);
+    let targets = instances.map(|(id, i)| (id.clone(), i.endpoint.clone())).collect();
+    let own = Outline::of(config);
+    let outlines = Arc::new(Mutex::new(BTreeMap::from([(own.digest(), own)])));
+    let answers: BTreeMap<InstanceId, _> = ask_each(targets, timeout, |endpoint, share| {
+        let outlines = outlines.clone();
+        async move {
+            let (mut client, info) = greet(&endpoint).await?;
+            if info.extended.is_none() {
+                return upstream_report(&mut client, info.is_master, share).await;
+            }
+            let mut report: Report = client.call(SERVICE, report_args("state", Value::Nil)).await?;
+            if report.config_digest.as_ref().is_some_and(|d| !lock(&outlines).contains_key(d)) {
+                let outline: Outline =
+                    client.call(SERVICE, report_args("config", Value::Nil)).await?;
+                // It may have been given another config between the two questions.
+                let digest = outline.digest();
+                report.config_digest = Some(digest.clone());
+                lock(&outlines).insert(digest, outline);
+            }
+            Ok(report)
+        }
+    })
+    .await;
+    let outlines = std::mem::take(&mut *lock(&outlines));
+    Survey { answers, outlines }
+}
+
+async fn upstream_report(
+    client: &mut Client,
+    is_master: bool,
+    time: Duration,
+) -> Result<Report, Trouble> {
+    let mut report = Report { is_master, ..Report::default() };
+    if is_master {
+        report.buckets = Some(upstream_buckets(client).await?);
+    } else {
+        // With no master in sight, it searches for as long as it is allowed to.
+        let args = info_args("with_health", (time.as_secs_f64() / 4.0).min(1.0));
+        let health = unless_declined(client.call::<Info>(SERVICE, args).await)?;
+        report.lag = health.and_then(|info| info.lag());
+    }
+    Ok(report)
+}
+
+/// Upstream gives counts only while it is at rest; otherwise every record has to be fetched.
+async fn upstream_buckets(client: &mut Client) -> Result<Buckets, Trouble> {
+    #[derive(Deserialize)]
+    struct AtRest {
+        bucket_active_count: u32,
+        bucket_pinned_count: u32,
+    }
+    let state = client.call::<AtRest>("vshard.storage.rebalancer_request_state", Vec::new()).await;
+    let records: u32 = client.call("vshard.storage.buckets_count", Vec::new()).await?;
+    if let Some(AtRest { bucket_active_count, bucket_pinned_count: 0 }) = unless_declined(state)?
+        && bucket_active_count == records
+    {
+        return Ok(Buckets { counts: [(Status::Active, records)].into(), ..Buckets::default() });
+    }
+    let (mut buckets, mut peers) = (Buckets::default(), BTreeSet::new());
+    for (id, entry) in upstream_ledger(client).await? {
+        *buckets.counts.entry(entry.status).or_default() += 1;
+        if entry.status == Status::Pinned && buckets.pinned.len() < NAMED {
+            buckets.pinned.push(id);
+        }
+        peers.extend(entry.destination.filter(|_| !entry.status.is_writable()));
+    }
+    Ok(Buckets { peers: peers.into_iter().collect(), ..buckets })
+}
+
+async fn upstream_ledger(client: &mut Client) -> Result<Ledger, Trouble> {
+    client.call("vshard.storage.buckets_info", Vec::new()).await
+}
+
+fn masters(scene: &Scene) -> Vec<(ReplicasetId, Endpoint)> {
+    let masters = scene.shards.iter().filter_map(|shard| {
+        Some((shard.id.clone(), shard.config.instances[shard.master()?.id].endpoint.clone()))
+    });
+    masters.collect()
+}
+
+/// Every master's bucket records.
+pub async fn ledgers(
+    scene: &Scene<'_>,
+    timeout: Duration,
+) -> BTreeMap<ReplicasetId, Result<Ledger, Trouble>> {
+    let ask = |endpoint, _| async move {
+        let (mut client, info) = greet(&endpoint).await?;
+        if info.extended.is_none() {
+            return upstream_ledger(&mut client).await;
+        }
+        let mut ledger = Ledger::new();
+        loop {
+            let after = ledger.keys().next_back().map_or(Value::Nil, |id| (*id).into());
+            let page: Vec<(BucketId, Entry)> =
+                client.call(SERVICE, report_args("buckets", after)).await?;
+            if page.is_empty() {
+                return Ok(ledger);
+            }
+            ledger.extend(page);
+        }
+    };
+    ask_each(masters(scene), timeout, ask).await
+}
+
+/// Every master's stray rows; `None` from upstream's, which cannot be asked for them.
+pub async fn stray_rows(
+    scene: &Scene<'_>,
+    timeout: Duration,
+) -> BTreeMap<ReplicasetId, Result<Option<Vec<StrayRows>>, Trouble>> {
+    let ask = |endpoint, share: Duration| async move {
+        let (mut client, info) = greet(&endpoint).await?;
+        if info.extended.is_none() {
+            return Ok(None);
+        }
+        client.call(SERVICE, report_args("stray_rows", share.as_secs_f64().into())).await.map(Some)
+    };
+    ask_each(masters(scene), timeout, ask).await
+}

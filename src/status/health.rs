@@ -1,0 +1,188 @@
+//! Alerts about instances, masters, replication and configs.
+
+use std::collections::BTreeMap;
+
+use super::alert::{Alert, Name, counted, list, some_of};
+use super::outline::Outline;
+use super::scene::{Member, Scene, Shard};
+use crate::config::MasterMode;
+use crate::routing::view::TroubleKind;
+
+pub fn alerts(scene: &Scene) -> Vec<Alert> {
+    let mut alerts = troubles(scene);
+    alerts.extend(drift(scene));
+    for shard in &scene.shards {
+        let found = [mastership(shard), replication(scene, shard), catch_up(shard)];
+        alerts.extend(found.into_iter().flatten().map(|alert| alert.at(shard.id)));
+    }
+    alerts.extend(bucket_total(scene));
+    alerts
+}
+
+pub fn labels<'a>(members: impl IntoIterator<Item = &'a Member<'a>>) -> String {
+    list(members.into_iter().map(|member| &member.label))
+}
+
+/// One alert for all the instances that have the same trouble.
+fn troubles(scene: &Scene) -> Vec<Alert> {
+    let mut groups: BTreeMap<_, (_, Vec<_>)> = BTreeMap::new();
+    for member in scene.members() {
+        if let Err(trouble) = member.answer {
+            groups.entry(&trouble.text).or_insert((trouble.kind, Vec::new())).1.push(member);
+        }
+    }
+    let alerts = groups.into_iter().map(|(text, (kind, members))| {
+        let (name, advice) = match kind {
+            TroubleKind::Denied => (
+                Name::AuthenticationFailed,
+                "Put the storage's user and password in the uri, as the storages' config has them.",
+            ),
+            TroubleKind::Identity => (
+                Name::IdentityMismatch,
+                "Check that each uri belongs to the instance that it is listed under.",
+            ),
+            TroubleKind::Protocol => {
+                (Name::UnreachableInstance, "Check that the uri is Tarantool's binary port.")
+            }
+            TroubleKind::Unreachable | TroubleKind::Silent => (
+                Name::UnreachableInstance,
+                "Check the process and the network. \
+                 If an instance is gone for good, remove it from the config.",
+            ),
+            TroubleKind::Disabled => (
+                Name::StorageIsDisabled,
+                "Check that vshard.storage.cfg() has finished there and that the user has its \
+                 rights; after vshard.storage.disable(), call vshard.storage.enable().",
+            ),
+        };
+        let each = if members.len() > 1 { "each of " } else { "" };
+        let message = format!("{each}{} {text}", labels(members.iter().copied()));
+        Alert::new(name, message, advice).about(members.iter().map(|member| member.id))
+    });
+    alerts.collect()
+}
+
+/// One alert for each config that is not the observer's.
+fn drift(scene: &Scene) -> Vec<Alert> {
+    let mut holders: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for member in scene.members() {
+        if let Some(digest) = member.report().and_then(|report| report.config_digest.as_ref()) {
+            holders.entry(digest).or_default().push(member);
+        }
+    }
+    let own = Outline::of(scene.config);
+    let own_digest = own.digest();
+    let outline = |digest: &String| {
+        if *digest == own_digest { Some(&own) } else { scene.survey.outlines.get(digest) }
+    };
+    let typical = holders.iter().max_by_key(|(digest, all)| (***digest == own_digest, all.len()));
+    let expected = match typical.and_then(|(digest, _)| outline(digest)) {
+        Some(typical) => own.clone().for_storages(typical),
+        None => own.clone(),
+    };
+    let alerts = holders.iter().filter_map(|(digest, members)| {
+        let differences = outline(digest)?.differences(&expected);
+        let message = format!(
+            "the config on {} differs: {}",
+            labels(members.iter().copied()),
+            some_of(&differences, differences.len(), "; ")
+        );
+        let advice = "Apply one config everywhere: routers first, then storages.";
+        let alert = Alert::new(Name::ConfigDrift, message, advice);
+        (!differences.is_empty()).then(|| alert.about(members.iter().map(|member| member.id)))
+    });
+    alerts.collect()
+}
+
+fn mastership(shard: &Shard) -> Option<Alert> {
+    let claimants: Vec<_> = shard.claimants().collect();
+    let id = shard.id;
+    if claimants.len() > 1 {
+        let names = labels(claimants.iter().copied());
+        let message = format!("replicaset {id} has {} masters: {names}", claimants.len());
+        let advice = "Leave one: box.cfg{read_only = true} on the others, or, where masters are \
+                      fixed, the same master flags in every config.";
+        let alert = Alert::new(Name::MultipleMasters, message, advice);
+        return Some(alert.about(claimants.iter().map(|member| member.id)));
+    }
+    let is_writable = |member: &Member| member.report().and_then(|r| r.is_read_only) != Some(true);
+    if shard.master().is_some_and(is_writable) {
+        return None;
+    }
+    let states = shard.members.iter().map(|member| {
+        let state = match member.answer {
+            Err(trouble) if trouble.kind == TroubleKind::Denied => "refuses the login",
+            Err(_) => "gives no answer",
+            Ok(_) if !is_writable(member) => "is read-only",
+            Ok(report) if report.is_master => "says that it is master",
+            Ok(_) => "is a replica",
+        };
+        format!("{} {state}", member.label)
+    });
+    let advice = match &shard.config.master {
+        _ if shard.members.iter().all(|member| member.answer.is_err()) => {
+            "Mend what keeps its instances from answering."
+        }
+        MasterMode::Auto => {
+            "Make its most advanced instance writable: box.cfg{read_only = false}, \
+             or box.ctl.promote() with elections."
+        }
+        MasterMode::Fixed(_) => {
+            "Give master = true to one running, writable instance, in every config."
+        }
+    };
+    let message = format!("replicaset {id} has no master: {}", list(states));
+    Some(Alert::new(Name::MissingMaster, message, advice))
+}
+
+/// Whether a running replica has stopped following its master, or is too far behind.
+pub fn is_behind(scene: &Scene, shard: &Shard, member: &Member) -> bool {
+    let (Some(report), Some(master)) = (member.report(), shard.master_report()) else {
+        return false;
+    };
+    let is_late = report.lag.is_some_and(|lag| lag > scene.config.failover.replica_lag_limit);
+    !report.is_master && (is_late || master.stalled_replicas.contains(member.id))
+}
+
+fn replication(scene: &Scene, shard: &Shard) -> Option<Alert> {
+    let behind: Vec<_> = shard.members.iter().filter(|m| is_behind(scene, shard, m)).collect();
+    let master = &shard.master().filter(|_| !behind.is_empty())?.label;
+    let message = format!(
+        "replication from {master} to {} has stopped or is far behind",
+        labels(behind.iter().copied())
+    );
+    let advice = "Read box.info.replication on the replica; its upstream says why.";
+    Some(Alert::new(Name::BrokenReplication, message, advice).about(behind.iter().map(|m| m.id)))
+}
+
+fn catch_up(shard: &Shard) -> Option<Alert> {
+    let awaited = shard.master_report()?.waits_for.as_ref()?;
+    let (master, awaited) = (&shard.master()?.label, shard.label_of(awaited));
+    let message =
+        format!("the new master {master} moves no bucket until it has caught up with {awaited}");
+    let advice = format!("Start {awaited}. If it is gone for good, remove it from the config.");
+    Some(Alert::new(Name::MasterNotSynced, message, advice))
+}
+
+fn bucket_total(scene: &Scene) -> Option<Alert> {
+    if !scene.is_complete() || scene.is_total_plausible() {
+        return None;
+    }
+    let (total, count) = (scene.total(), scene.config.bucket_count);
+    Some(match total {
+        0 => Alert::new(
+            Name::NotBootstrapped,
+            "no replicaset has any bucket",
+            "For a new cluster, call vshard.router.bootstrap() on a router.",
+        ),
+        _ => Alert::new(
+            Name::WrongBucketTotal,
+            format!(
+                "the replicasets own {}, but bucket_count is {count}",
+                counted(total, "bucket")
+            ),
+            "Check bucket_count, and that the config lists every replicaset that holds buckets. \
+             `vshard doctor` names the buckets.",
+        ),
+    })
+}

@@ -1,0 +1,128 @@
+//! Turns a survey of the cluster into what an operator needs to know.
+//! `vshard.router.cluster_status()` and the `vshard` command both show this value.
+
+pub mod alert;
+pub mod audit;
+mod health;
+pub mod outline;
+pub mod rebalancing;
+pub mod report;
+pub mod scene;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::bucket::state::Status;
+use crate::config::{Config, InstanceId, ReplicasetId};
+use crate::rebalancer::plan::plan;
+use crate::routing::view::Trouble;
+use alert::Alert;
+use rebalancing::{Rebalancing, Removal};
+use report::Survey;
+use scene::{Member, Scene, Shard};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ClusterStatus {
+    pub bucket_count: u32,
+    pub replicasets: BTreeMap<ReplicasetId, ReplicasetStatus>,
+    pub rebalancer: Rebalancing,
+    pub alerts: Vec<Alert>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ReplicasetStatus {
+    pub master: Option<InstanceId>,
+    pub weight: f64,
+    pub lock: bool,
+    /// The buckets that it owns; absent if no instance told.
+    pub buckets: Option<u32>,
+    /// Absent unless every bucket is accounted for.
+    pub ideal: Option<u32>,
+    pub bucket_states: Option<BTreeMap<Status, u32>>,
+    /// Present where the weight is 0.
+    pub removal: Option<Removal>,
+    pub instances: BTreeMap<InstanceId, InstanceStatus>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct InstanceStatus {
+    /// Its name, or else its id.
+    pub name: String,
+    /// Without the password.
+    pub uri: String,
+    pub role: Role,
+    pub health: Health,
+    /// Why it is down.
+    pub cause: Option<Trouble>,
+    /// Seconds behind its master, while it follows one.
+    pub lag: Option<f64>,
+    /// Of this implementation; absent for upstream's storages.
+    pub version: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Master,
+    Replica,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Ok,
+    Behind,
+    Down,
+}
+
+fn instance_status(scene: &Scene, shard: &Shard, member: &Member) -> InstanceStatus {
+    let (role, health) = match member.answer {
+        Err(_) => (Role::Unknown, Health::Down),
+        Ok(report) if report.is_master => (Role::Master, Health::Ok),
+        Ok(_) if health::is_behind(scene, shard, member) => (Role::Replica, Health::Behind),
+        Ok(_) => (Role::Replica, Health::Ok),
+    };
+    let lag = member.report().and_then(|report| report.lag);
+    InstanceStatus {
+        name: member.label.clone(),
+        uri: shard.config.instances[member.id].endpoint.uri.to_string(),
+        role,
+        health,
+        cause: member.answer.err().cloned(),
+        lag: lag.filter(|lag| role == Role::Replica && lag.is_finite()),
+        version: member.report().and_then(|report| report.version.clone()),
+    }
+}
+
+/// `survey` must be of `config`.
+pub fn assess(config: &Config, survey: &Survey) -> ClusterStatus {
+    let scene = Scene::new(config, survey);
+    let plan = scene.loads().map(|loads| plan(config, &loads));
+    let mut alerts = health::alerts(&scene);
+    let rebalancer = rebalancing::assess(&scene, plan.as_ref(), &mut alerts);
+    alerts.sort_by_key(|alert| alert.name);
+    let replicasets = scene.shards.iter().map(|shard| {
+        let members = shard.members.iter();
+        let status = ReplicasetStatus {
+            master: shard.master().map(|master| master.id.clone()),
+            weight: shard.config.weight,
+            lock: shard.config.lock,
+            buckets: shard.buckets().map(|buckets| buckets.load().buckets),
+            ideal: plan.as_ref().map(|plan| plan.ideal[shard.id]),
+            bucket_states: shard.buckets().map(|buckets| {
+                Status::ALL.map(|status| (status, buckets.count(|s| s == status))).into()
+            }),
+            removal: rebalancing::removal(&scene, shard, &alerts),
+            instances: members.map(|m| (m.id.clone(), instance_status(&scene, shard, m))).collect(),
+        };
+        (shard.id.clone(), status)
+    });
+    ClusterStatus {
+        bucket_count: config.bucket_count,
+        replicasets: replicasets.collect(),
+        rebalancer,
+        alerts,
+    }
+}

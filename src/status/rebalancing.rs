@@ -1,0 +1,271 @@
+//! Where the rebalancer runs, how far it has got, and what holds it up.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::alert::{Alert, Name, counted, some_of};
+use super::health::{is_behind, labels};
+use super::report::{Sender, Volume};
+use super::scene::{Member, Scene, Shard};
+use crate::config::{InstanceId, ReplicasetId};
+use crate::rebalancer::plan::{Move, Plan};
+use crate::rebalancer::select::{Placement, select};
+use crate::text::excerpt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Nothing is to move, and nothing that moved is left to clean up.
+    Balanced,
+    Moving,
+    Blocked,
+    /// Not every bucket is accounted for.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Rebalancing {
+    /// Where the config puts the rebalancer.
+    #[serde(flatten)]
+    pub placement: Placement,
+    /// Our storages that say that they run it. Upstream's do not tell.
+    pub running_on: Vec<InstanceId>,
+    pub state: State,
+    pub moves: Vec<Move>,
+    pub progress: Option<Progress>,
+    pub blockers: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Progress {
+    pub buckets_left: u64,
+    /// This and what follows are known only of our storages.
+    pub moved: Option<Volume>,
+    pub per_second: Option<Volume<f64>>,
+    pub seconds_left: Option<f64>,
+}
+
+/// Whether a replicaset of weight 0 can be taken out of the config and switched off.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Removal {
+    pub is_safe: bool,
+    pub reason: String,
+}
+
+/// Adds its own alerts to `alerts`.
+pub fn assess(scene: &Scene, plan: Option<&Plan>, alerts: &mut Vec<Alert>) -> Rebalancing {
+    let placement = select(scene.config, &scene.masters());
+    let runs_it = |member: &&Member| member.report().is_some_and(|r| r.rebalancer.is_some());
+    let runners: Vec<_> = scene.members().filter(runs_it).collect();
+    if runners.len() > 1 {
+        let message = format!("the rebalancer runs on each of {}", labels(runners.iter().copied()));
+        let advice = "Apply one config everywhere, and leave each replicaset one master. \
+                      Until then buckets may move to and fro; no row is at risk.";
+        let alert = Alert::new(Name::MultipleRebalancers, message, advice);
+        alerts.push(alert.about(runners.iter().map(|member| member.id)));
+    }
+
+    let moves = plan.map(|plan| plan.moves.clone()).unwrap_or_default();
+    // Routes are carried out to their end, even once the disbalance is within the threshold.
+    let left = moves.iter().map(|step| u64::from(step.count)).sum::<u64>().max(scene.routed());
+    let mut obstacles = Vec::new();
+    if left > 0 {
+        obstacles.extend(absent_rebalancer(scene, &placement, &runners, left));
+        obstacles.extend(waits(scene, &moves));
+        // What storages report is mostly the effect of the above, in other words.
+        if obstacles.is_empty() {
+            obstacles.extend(scene.members().flat_map(complaints));
+        }
+    }
+    let is_halted = !obstacles.is_empty();
+    obstacles.extend(scene.shards.iter().filter_map(drain_obstacle));
+
+    let state = match plan {
+        None => State::Unknown,
+        _ if is_halted => State::Blocked,
+        _ if left > 0 || scene.unsettled() > 0 => State::Moving,
+        _ if !obstacles.is_empty() => State::Blocked,
+        _ if scene.is_complete() => State::Balanced,
+        _ => State::Unknown,
+    };
+    let blockers = obstacles.iter().map(|alert| alert.message.clone()).collect();
+    alerts.append(&mut obstacles);
+    Rebalancing {
+        placement,
+        running_on: runners.iter().map(|member| member.id.clone()).collect(),
+        progress: (left > 0).then(|| progress(scene, left, is_halted)),
+        state,
+        moves,
+        blockers,
+    }
+}
+
+fn progress(scene: &Scene, buckets_left: u64, is_halted: bool) -> Progress {
+    let senders: Vec<&Sender> =
+        scene.shards.iter().filter_map(|shard| shard.master_report()?.sender.as_ref()).collect();
+    let busy = senders.iter().filter(|sender| sender.left > 0);
+    let Some(age) = busy.map(|sender| sender.age).max_by(f64::total_cmp) else {
+        return Progress { buckets_left, moved: None, per_second: None, seconds_left: None };
+    };
+    // A source that has finished counts if it did so since the busy ones began.
+    let mut moved = Volume::<u64>::default();
+    for sender in senders.iter().filter(|sender| sender.left > 0 || sender.idle <= age) {
+        moved.buckets = moved.buckets.saturating_add(sender.moved.buckets);
+        moved.rows = moved.rows.saturating_add(sender.moved.rows);
+        moved.bytes = moved.bytes.saturating_add(sender.moved.bytes);
+    }
+    let per_second = (moved.buckets > 0 && age > 0.0 && !is_halted).then(|| Volume {
+        buckets: moved.buckets as f64 / age,
+        rows: moved.rows as f64 / age,
+        bytes: moved.bytes as f64 / age,
+    });
+    let seconds_left = per_second.map(|rate| buckets_left as f64 / rate.buckets);
+    Progress { buckets_left, moved: Some(moved), per_second, seconds_left }
+}
+
+fn absent_rebalancer(
+    scene: &Scene,
+    placement: &Placement,
+    runners: &[&Member],
+    left: u64,
+) -> Option<Alert> {
+    if !runners.is_empty() {
+        return None;
+    }
+    let (why, advice) = match &placement.instance {
+        None if placement.replicaset.is_none() => (
+            placement.reason.clone(),
+            "Set rebalancer_mode = 'auto' and leave a master eligible, or 'manual' with one \
+             rebalancer = true. `vshard check` shows who would run it.",
+        ),
+        // It is a missing master's job, and that has an alert of its own.
+        None => return None,
+        Some(id) => {
+            let chosen = scene.members().find(|member| member.id == id)?;
+            match chosen.report() {
+                Some(report) if !report.is_ours() => return None,
+                Some(_) => (
+                    format!("this config puts it on {}, which does not run it", chosen.label),
+                    "Apply this config on that instance.",
+                ),
+                None => (
+                    format!("it belongs on {}, which gives no answer", chosen.label),
+                    "Start that instance, or move the rebalancer with rebalancer = true.",
+                ),
+            }
+        }
+    };
+    let message = format!("{} should move, but no rebalancer runs: {why}", counted(left, "bucket"));
+    Some(Alert::new(Name::NoRebalancer, message, advice))
+}
+
+fn blocked(shard: &Shard, what: String, advice: impl Into<String>) -> Alert {
+    let message = format!("rebalancing waits for {what}");
+    Alert::new(Name::RebalancingBlocked, message, advice).at(shard.id)
+}
+
+/// The rebalancer needs every master, and a transfer every replica on both of its sides.
+fn waits(scene: &Scene, moves: &[Move]) -> Vec<Alert> {
+    let involved: BTreeSet<_> = moves.iter().flat_map(|step| [&step.from, &step.to]).collect();
+    let mut alerts = Vec::new();
+    for shard in &scene.shards {
+        let id = shard.id;
+        let Some(master) = shard.master_report() else {
+            let what = format!("replicaset {id} to have a master");
+            alerts.push(blocked(shard, what, "Give it one: see its MISSING_MASTER alert."));
+            continue;
+        };
+        let is_awaited = |member: &&Member| {
+            // Our master knows better than an observer, who may just be unable to connect.
+            let is_absent = match master.is_ours() {
+                true => master.stalled_replicas.contains(member.id),
+                false => member.answer.is_err(),
+            };
+            master.waits_for.as_ref() == Some(member.id)
+                || involved.contains(id) && (is_absent || is_behind(scene, shard, member))
+        };
+        for member in shard.members.iter().filter(is_awaited) {
+            let state = member.answer.map_or_else(|t| t.text.as_str(), |_| "is not replicating");
+            let what = format!("{} of replicaset {id}, which {state}", member.label);
+            let advice = format!(
+                "Bring {} back. If it is gone for good, remove it from the config.",
+                member.label
+            );
+            alerts.push(blocked(shard, what, advice).about([member.id]));
+        }
+    }
+    alerts
+}
+
+fn complaints(member: &Member) -> Vec<Alert> {
+    let Some(report) = member.report() else { return Vec::new() };
+    let label = &member.label;
+    let mut found = Vec::new();
+    if let Some(rebalancer) = &report.rebalancer {
+        if rebalancer.is_paused {
+            let advice = "Call vshard.storage.rebalancer_enable() there.";
+            found.push((format!("the rebalancer on {label} is disabled"), advice));
+        } else if let Some(blocker) = &rebalancer.blocker {
+            let message = format!("the rebalancer on {label} waits: {}", excerpt(blocker, 400));
+            found.push((message, "Mend the cause; the rebalancer goes on by itself."));
+        }
+    }
+    if let Some(blocker) = report.sender.as_ref().and_then(|sender| sender.blocker.as_ref()) {
+        let message = format!("{label} cannot send buckets: {}", excerpt(blocker, 400));
+        found.push((message, "Mend the cause; the source keeps serving and tries again."));
+    }
+    let alert = |(message, advice)| Alert::new(Name::RebalancingBlocked, message, advice);
+    found.into_iter().map(|pair| alert(pair).about([member.id])).collect()
+}
+
+/// What no amount of rebalancing takes off a replicaset of weight 0.
+fn drain_obstacle(shard: &Shard) -> Option<Alert> {
+    let buckets = shard.buckets().filter(|_| shard.config.weight == 0.0)?;
+    let load = buckets.load();
+    let (why, advice) = if shard.config.lock && load.buckets > 0 {
+        ("it has lock = true".to_owned(), "Remove the lock from the config.")
+    } else if load.pinned > 0 {
+        let mut why = format!("it has {}", counted(load.pinned, "pinned bucket"));
+        if !buckets.pinned.is_empty() {
+            why += &format!(": {}", some_of(&buckets.pinned, load.pinned as usize, ", "));
+        }
+        (why, "Call vshard.storage.bucket_unpin(id) on its master for each.")
+    } else {
+        return None;
+    };
+    let message = format!("replicaset {} has weight 0 but cannot be emptied: {why}", shard.id);
+    Some(Alert::new(Name::DrainBlocked, message, advice).at(shard.id))
+}
+
+/// `alerts` are the cluster's.
+pub fn removal(scene: &Scene, shard: &Shard, alerts: &[Alert]) -> Option<Removal> {
+    if shard.config.weight != 0.0 {
+        return None;
+    }
+    let records = |shard: &Shard<'_>| shard.master_report()?.buckets.clone();
+    let refers = |id: &ReplicasetId| id.as_str().eq_ignore_ascii_case(shard.id.as_str());
+    let has_alert = |name| alerts.iter().any(|alert| alert.name == name);
+    let obstacle = match records(shard) {
+        None => Some("its master gives no answer".to_owned()),
+        Some(own) if own.load().buckets > 0 => {
+            Some(format!("it still owns {}", counted(own.load().buckets, "bucket")))
+        }
+        Some(own) if own.unsettled() > 0 => {
+            Some(format!("it is still clearing {}", counted(own.unsettled(), "bucket")))
+        }
+        // An instance that still gives it a weight could send buckets back.
+        _ if has_alert(Name::ConfigDrift) => Some("configs differ".to_owned()),
+        _ if has_alert(Name::WrongBucketTotal) => Some("buckets are unaccounted for".to_owned()),
+        // Recovery elsewhere may need to ask it how a transfer ended.
+        _ => scene.shards.iter().find_map(|other| match records(other) {
+            None => Some(format!("the master of {} gives no answer", other.id)),
+            Some(theirs) => (theirs.peers.iter().any(refers))
+                .then(|| format!("{} has an unfinished transfer with it", other.id)),
+        }),
+    };
+    Some(Removal {
+        is_safe: obstacle.is_none(),
+        reason: obstacle.unwrap_or("it has no buckets, and no transfer involves it".to_owned()),
+    })
+}

@@ -1,0 +1,106 @@
+//! What an instance tells about itself. Our storages fill a report in
+//! lua/vshard/storage/report.lua; for upstream's the survey fills what it can.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::outline::Outline;
+use crate::bucket::state::Status;
+use crate::config::{InstanceId, ReplicasetId};
+use crate::rebalancer::balance::Load;
+use crate::routing::view::Trouble;
+
+/// One look at every instance of a config.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub answers: BTreeMap<InstanceId, Result<Report, Trouble>>,
+    /// The configs that instances hold, by the digest in their reports.
+    pub outlines: BTreeMap<String, Outline>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub is_master: bool,
+    /// The election term, or 0 where there is none.
+    pub term: u64,
+    /// Seconds behind its master; infinite if it follows none.
+    pub lag: Option<f64>,
+    pub buckets: Option<Buckets>,
+    /// Only our storages give this and what follows.
+    pub version: Option<String>,
+    pub is_read_only: Option<bool>,
+    pub config_digest: Option<String>,
+    /// From a master: the configured replicas that do not receive its changes.
+    pub stalled_replicas: Vec<InstanceId>,
+    /// From a new master that moves no bucket until it has this instance's changes.
+    pub waits_for: Option<InstanceId>,
+    /// Present where the rebalancer runs.
+    pub rebalancer: Option<Rebalancer>,
+    pub sender: Option<Sender>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Buckets {
+    pub counts: BTreeMap<Status, u32>,
+    /// The first few pinned buckets.
+    pub pinned: Vec<u32>,
+    /// The other sides of the transfers that `_bucket` still records.
+    pub peers: Vec<ReplicasetId>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Rebalancer {
+    pub is_paused: bool,
+    pub blocker: Option<String>,
+}
+
+/// A source's latest run: its work since routes last found it idle.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Sender {
+    /// Buckets that its routes still ask for.
+    pub left: u32,
+    #[serde(flatten)]
+    pub moved: Volume,
+    /// Seconds since the run began, and since its last bucket left.
+    pub age: f64,
+    pub idle: f64,
+    pub blocker: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Volume<T = u64> {
+    pub buckets: T,
+    pub rows: T,
+    pub bytes: T,
+}
+
+impl Report {
+    pub fn is_ours(&self) -> bool {
+        self.version.is_some()
+    }
+}
+
+impl Buckets {
+    pub fn count(&self, is_wanted: impl Fn(Status) -> bool) -> u32 {
+        let wanted = self.counts.iter().filter(|(status, _)| is_wanted(**status));
+        wanted.fold(0, |sum, (_, count)| sum.saturating_add(*count))
+    }
+
+    /// A bucket on its way belongs to its source for as long as the source serves it.
+    pub fn load(&self) -> Load {
+        Load {
+            buckets: self.count(Status::is_readable),
+            pinned: self.count(|status| status == Status::Pinned),
+        }
+    }
+
+    /// Records that a transfer or the collector has yet to deal with.
+    pub fn unsettled(&self) -> u32 {
+        self.count(|status| !status.is_writable())
+    }
+}
