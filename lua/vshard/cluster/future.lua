@@ -67,6 +67,7 @@ function Future:await(timeout, seen)
     end
     local deadline = host.clock() + math.min(host.lower(timeout) or host.FOREVER, host.FOREVER)
     while not self.outcome and #self.pushes <= seen do
+        host.check_cancelled()
         if not self.cond:wait(math.max(deadline - host.clock(), 0)) then
             return self.outcome ~= false or #self.pushes > seen
         end

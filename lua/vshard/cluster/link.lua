@@ -329,6 +329,8 @@ end
 ---@param deadline number
 function Link:wait_on(waiter, deadline)
     while not waiter.outcome and clock() < deadline do
+        -- On old Tarantools a cancelled wait looks like any early wakeup.
+        host.check_cancelled()
         waiter.cond:wait(deadline - clock())
     end
     if not waiter.outcome then

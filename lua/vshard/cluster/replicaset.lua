@@ -201,6 +201,7 @@ function Replicaset:wait(deadline, longest)
     local left = deadline - host.clock()
     if left > 0 then
         self.changed:wait(math.min(left, longest or host.FOREVER))
+        host.check_cancelled()
     end
     return left > 0
 end

@@ -148,6 +148,7 @@ function Routes:locate(bucket, deadline, is_write)
             return nil, self:obstacle(bucket, is_write) or search.err or errors.timeout()
         end
         search.done:wait(deadline - host.clock())
+        host.check_cancelled()
     end
     return self.map[bucket] --[[@as vshard.Replicaset]]
 end
