@@ -37,6 +37,7 @@ FUZZ_SECONDS ?= 600
 ROCKSPEC := rockspec/vshard-scm-1.rockspec
 # A binary rock's name does not tell its Lua, so each Lua needs a directory.
 ROCK_DIR := dist$(if $(filter 5.4,$(LUA_VERSION)),/lua5.4)
+ROCK_TREE := $(CURDIR)/build/rock-$(LUA_VERSION)
 
 .PHONY: help build module demo test lint lint-rust lint-lua test-rust test-lua format bench \
 	soak scale fuzz rock rock-files install clean
@@ -110,10 +111,13 @@ fuzz: setup-fuzz ## Fuzz each of FUZZ_TARGETS for FUZZ_SECONDS
 			-max_total_time=$(FUZZ_SECONDS); \
 	done
 
+# Not `make --pack-binary-rock`: LuaRocks 3.8 has that install into the system's tree, and packs
+# nothing.
 rock: setup-rock ## Leave a binary rock for LUA_VERSION in dist/
-	luarocks --lua-version=$(LUA_VERSION) make --pack-binary-rock $(ROCKSPEC)
-	mkdir -p $(ROCK_DIR)
-	mv vshard-scm-1.*.rock $(ROCK_DIR)/
+	rm -rf '$(ROCK_TREE)'
+	luarocks --lua-version=$(LUA_VERSION) --tree '$(ROCK_TREE)' make $(ROCKSPEC)
+	mkdir -p '$(ROCK_DIR)'
+	cd '$(ROCK_DIR)' && luarocks --lua-version=$(LUA_VERSION) --tree '$(ROCK_TREE)' pack vshard
 
 # The two passes of LuaRocks, which gives LUADIR, LIBDIR and BINDIR.
 rock-files: $(MODULE) $(COMMAND)
