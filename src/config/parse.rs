@@ -7,14 +7,13 @@ use uuid::Uuid;
 
 use super::reader::{
     COUNT, ConfigError, FLAG, Kind, LABEL, NON_NEGATIVE, POSITIVE, Remark, Remarks, TEXT, Table,
-    variant, whole,
+    shown, variant, whole,
 };
 use super::{
     Address, Config, Endpoint, Failover, IdentificationMode, Instance, InstanceId, MasterMode,
     Replicaset, ReplicasetId, ShardIndex, Uri,
 };
 use crate::limits;
-use crate::text::printable;
 
 #[derive(Clone, Debug)]
 pub struct Parsed {
@@ -218,7 +217,10 @@ impl Topology {
             ),
             (Some(true), MasterMode::Fixed(Some(first))) => table.refuse(
                 "master",
-                format!("a replicaset has only one master, and {first} is marked already"),
+                format!(
+                    "a replicaset has only one master, and {} is marked already",
+                    shown(first.as_str())
+                ),
             ),
             (Some(true), _) => replicaset.master = MasterMode::Fixed(Some(id.into())),
             _ => {}
@@ -294,8 +296,7 @@ impl Topology {
         }
         let name = name?;
         if let Some(first) = self.name_paths.insert(name.clone(), table.path_of("")) {
-            table
-                .warn("name", format!("duplicate name '{}': {first} has it too", printable(&name)));
+            table.warn("name", format!("duplicate name '{}': {first} has it too", shown(&name)));
         }
         Some(name)
     }

@@ -96,6 +96,11 @@ fn describe(value: &Value) -> String {
     }
 }
 
+/// A key or a name for a message. One that is a URI keeps its address and loses its password.
+pub fn shown(text: &str) -> String {
+    printable(text.rsplit('@').next().unwrap_or(text))
+}
+
 /// One table of the config. A null value counts as absent.
 pub struct Table<'a> {
     path: String,
@@ -130,8 +135,7 @@ impl<'a> Table<'a> {
     }
 
     pub fn path_of(&self, key: &str) -> String {
-        // A key that is a URI keeps its address and loses its password.
-        let key = printable(key.rsplit('@').next().unwrap_or(key));
+        let key = shown(key);
         let dot = if self.path.is_empty() || key.is_empty() { "" } else { "." };
         format!("{}{dot}{key}", self.path)
     }
@@ -146,7 +150,10 @@ impl<'a> Table<'a> {
     }
 
     fn mismatch(&self, key: &str, found: &Value, allowed: &str) {
-        self.refuse(key, format!("found {}, expected {allowed}", describe(found)));
+        // The table form of a URI may have been put at the wrong level.
+        let is_password = self.path_of(key).ends_with("password");
+        let found = if is_password { "a password".to_owned() } else { describe(found) };
+        self.refuse(key, format!("found {found}, expected {allowed}"));
     }
 
     pub fn raw(&mut self, key: &'static str) -> Option<&'a Value> {
