@@ -84,6 +84,10 @@ fn flagged(config: &Config, masters: &Masters) -> Option<Placement> {
     })
 }
 
+fn autos_in_line(config: &Config) -> impl Iterator<Item = (&ReplicasetId, &Replicaset)> {
+    config.sharding.iter().filter(|(_, r)| r.master == MasterMode::Auto && has_candidates(r))
+}
+
 fn automatic(config: &Config, masters: &Masters) -> Placement {
     let fixed = config.sharding.iter().filter_map(|(id, replicaset)| match &replicaset.master {
         MasterMode::Fixed(Some(master)) if may_run(replicaset, master) => Some((master, id)),
@@ -92,8 +96,7 @@ fn automatic(config: &Config, masters: &Masters) -> Placement {
     if let Some((master, id)) = fixed.min() {
         return Placement::on(id, Some(master), "the eligible fixed master with the lowest id");
     }
-    let autos = config.sharding.iter().filter(|(_, r)| r.master == MasterMode::Auto);
-    for (id, replicaset) in autos.filter(|(_, replicaset)| has_candidates(replicaset)) {
+    for (id, replicaset) in autos_in_line(config) {
         let master = master_of(id, replicaset, masters);
         if master.is_none_or(|master| may_run(replicaset, master)) {
             return Placement::on(
@@ -109,17 +112,22 @@ fn automatic(config: &Config, masters: &Masters) -> Placement {
 /// The other replicasets whose masters decide whether the job falls to `own`.
 /// Storages watch these, and no others, to place the rebalancer.
 pub fn deciding_replicasets(config: &Config, own: &ReplicasetId) -> Vec<ReplicasetId> {
-    let mut masters = Masters::new();
-    // Each step supposes that the replicaset first in line gets a master that is excluded.
-    while let Placement { replicaset: Some(id), instance: None, .. } = select(config, &masters) {
-        if id == *own {
-            return masters.into_keys().collect();
+    let unknown = Masters::new();
+    let is_open =
+        matches!(select(config, &unknown), Placement { replicaset: Some(_), instance: None, .. });
+    if !is_open || flagged(config, &unknown).is_some() {
+        return Vec::new();
+    }
+    let mut ahead = Vec::new();
+    for (id, replicaset) in autos_in_line(config) {
+        if id == own {
+            return ahead;
         }
-        let replicaset = &config.sharding[&id];
-        let Some(excluded) = replicaset.instances.keys().find(|i| !may_run(replicaset, i)) else {
+        // The job passes a replicaset only when that has a master that is excluded.
+        if replicaset.instances.keys().all(|instance| may_run(replicaset, instance)) {
             break;
-        };
-        masters.insert(id, excluded.clone());
+        }
+        ahead.push(id.clone());
     }
     Vec::new()
 }
