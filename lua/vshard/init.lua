@@ -1,6 +1,7 @@
 -- Sharding for Tarantool. Outside Tarantool there is no storage, and the rest works.
 
 local consts = require('vshard.consts')
+local host = require('vshard.host')
 
 return {
     _VERSION = consts.VERSION,
@@ -9,4 +10,5 @@ return {
     metrics = require('vshard.metrics'),
     rebalancer = require('vshard.rebalancer'),
     router = require('vshard.router'),
+    storage = host.is_tarantool and require('vshard.storage') or nil,
 }

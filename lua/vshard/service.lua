@@ -6,6 +6,7 @@ local log = require('vshard.log')
 
 local FIRST_BACKOFF = 0.02
 local LONGEST_BACKOFF = 2
+local LASTING_TIME = 2
 
 ---Returns the pause until the next step. With no pause, the service backs off; then the second
 ---result says what is wrong, if anything is.
@@ -19,6 +20,7 @@ local LONGEST_BACKOFF = 2
 ---@field fiber? any
 ---@field private fiber_name string
 ---@field private steps integer
+---@field private problem_since number
 ---@field private backoff number
 ---@field private run? { cond: vshard.Cond, is_due: boolean } Present while it runs.
 local Service = require('vshard.reload').class('Service')
@@ -64,6 +66,7 @@ function Service:repeat_steps(run)
             logged = problem
             log.warn('%s: %s', self.name, problem)
         end
+        self.problem_since = problem == self.problem and self.problem_since or host.clock()
         self.problem, self.steps = problem, self.steps + 1
         self.activity = pause and 'idling' or 'backoff'
         local wait = pause or self.backoff
@@ -112,6 +115,12 @@ function Service:wakeup()
         self.run.is_due = true
         self.run.cond:signal()
     end
+end
+
+---The problem, if it has outlasted those that come and go in normal work.
+---@return string?
+function Service:lasting_problem()
+    return self.problem and host.clock() > self.problem_since + LASTING_TIME and self.problem or nil
 end
 
 ---Nil unless the service runs.

@@ -68,6 +68,8 @@ pub struct Config {
     pub rebalancer_max_sending: u32,
     pub rebalancer_max_receiving: u32,
     pub rebalancer_bucket_send_timeout: Option<f64>,
+    /// For each source, on average.
+    pub rebalancer_max_bytes_per_second: Option<f64>,
     pub sync_timeout: f64,
     pub connection_outdate_delay: Option<f64>,
     pub connection_fetch_schema: bool,

@@ -91,6 +91,7 @@ fn read_root(mut root: Table) -> Parsed {
         .unwrap_or(limits::SENDING_BUCKETS),
         rebalancer_max_receiving: root.get("rebalancer_max_receiving", &COUNT).unwrap_or(100),
         rebalancer_bucket_send_timeout: root.get("rebalancer_bucket_send_timeout", &POSITIVE),
+        rebalancer_max_bytes_per_second: root.get("rebalancer_max_bytes_per_second", &POSITIVE),
         sync_timeout: root.get("sync_timeout", &NON_NEGATIVE).unwrap_or(1.0),
         connection_outdate_delay: root.get("connection_outdate_delay", &NON_NEGATIVE),
         connection_fetch_schema: root.get("connection_fetch_schema", &FLAG).unwrap_or(true),

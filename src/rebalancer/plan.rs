@@ -51,7 +51,9 @@ pub fn plan(config: &Config, loads: &Loads) -> Plan {
 
 /// Whether one more bucket may join a batch, given the sizes that the batch would then have.
 /// A batch shares its waits for replicas, so it holds small buckets only; a big one goes alone.
+/// So does every bucket under a cap on the rate, which is kept by pauses between batches.
 pub fn fits_batch(config: &Config, buckets: u32, rows: u64) -> bool {
     let most = config.rebalancer_max_sending.min(config.rebalancer_max_receiving);
-    buckets <= 1 || buckets <= most && rows <= limits::BATCH_ROWS
+    let is_capped = config.rebalancer_max_bytes_per_second.is_some();
+    buckets <= 1 || !is_capped && buckets <= most && rows <= limits::BATCH_ROWS
 }

@@ -38,7 +38,7 @@ local NO_ARGS = {}
 ---@field address any
 ---@field state 'connecting'|'open'|'closed'
 ---@field reason? string Why it closed.
----@field is_recent? boolean Its peer is known to run vshard 0.1.41 or later.
+---@field kind? vshard.PeerKind What runs at the other end, once a storage has asked.
 ---@field private is_retired boolean
 ---@field private is_flush_due boolean
 ---@field private is_probing boolean

@@ -1,0 +1,273 @@
+-- The public functions on buckets. Wrong arguments raise an error; a refusal is `nil, err`.
+
+local bootstrap = require('vshard.storage.bootstrap')
+local buckets = require('vshard.storage.buckets')
+local consts = require('vshard.consts')
+local errors = require('vshard.error')
+local host = require('vshard.host')
+local native = require('vshard.native')
+local parallel = require('vshard.parallel')
+local refs = require('vshard.storage.refs')
+local replicas = require('vshard.storage.replicas')
+local rows = require('vshard.storage.rows')
+local send = require('vshard.storage.send')
+local state = require('vshard.storage.state')
+
+local DEFAULT_REF_TIMEOUT = 300
+-- A bucket that is dropped by force waits this long for the calls that read it.
+local DROP_PATIENCE = 1
+
+local map_mt = { __serialize = 'map' }
+
+---@param is_right any
+---@param usage string
+local function check_usage(is_right, usage)
+    if not is_right then
+        error('Usage: vshard.storage.' .. usage, 0)
+    end
+end
+
+---@param job function
+---@param ... any
+---@return true?, vshard.Error?
+local function attempt(job, ...)
+    local ok, err = pcall(job, ...)
+    if not ok then
+        return nil, errors.make(err)
+    end
+    return true
+end
+
+local api = {}
+
+for suffix, is_write in pairs({ ro = false, rw = true }) do
+    api['bucket_ref' .. suffix] = function(id)
+        return refs.take(id, is_write)
+    end
+    api['bucket_unref' .. suffix] = function(id)
+        return refs.drop(id, is_write)
+    end
+end
+
+---@param id integer
+---@param mode 'read'|'write'
+---@return true?, vshard.Error?
+function api.bucket_ref(id, mode)
+    return refs.take(id, refs.is_write(mode))
+end
+
+---@param id integer
+---@param mode 'read'|'write'
+---@return true?, vshard.Error?
+function api.bucket_unref(id, mode)
+    return refs.drop(id, refs.is_write(mode))
+end
+
+---The bucket's record if there is one, and an error if it cannot be read here.
+---@param id integer
+---@return table?, vshard.Error?
+function api.bucket_stat(id)
+    check_usage(type(id) == 'number', 'bucket_stat(bucket_id)')
+    local stat = buckets.get(id) and buckets.space():get(id):tomap()
+    if stat and native.statuses[stat.status].is_moving and buckets.is_busy(id) then
+        stat.is_transfering = true
+    end
+    return stat, refs.refusal(id, false)
+end
+
+for name, goal in pairs({ bucket_pin = 'pinned', bucket_unpin = 'active' }) do
+    api[name] = function(id)
+        check_usage(type(id) == 'number', name .. '(bucket_id)')
+        return attempt(function()
+            local reign = not refs.refusal(id, true) and state.await_authority()
+            local refusal = refs.refusal(id, true)
+            if refusal then
+                error(refusal, 0)
+            end
+            local run = box.is_in_txn() and buckets.turn
+                or function()
+                    buckets.turn_all(reign --[[@as integer]], { id }, goal)
+                end
+            run(id, goal)
+        end)
+    end
+end
+
+---@param id integer
+---@param destination string
+---@param opts? table<'timeout'|'ref_timeout'|'chunk_timeout'|'sync_timeout', number>
+---@return true?, vshard.Error?
+function api.bucket_send(id, destination, opts)
+    local usage, seconds = 'bucket_send(bucket_id, destination[, {timeout = seconds}])', {}
+    opts = host.lower(opts) or {}
+    check_usage(type(id) == 'number' and type(destination) == 'string', usage)
+    check_usage(type(opts) == 'table', usage)
+    for _, key in ipairs({ 'timeout', 'ref_timeout', 'chunk_timeout', 'sync_timeout' }) do
+        local value = host.lower(opts[key])
+        check_usage(value == nil or type(value) == 'number' and value == value, usage)
+        seconds[key] = value and math.min(value, host.FOREVER)
+    end
+    seconds.drain_timeout =
+        math.min(seconds.ref_timeout or DEFAULT_REF_TIMEOUT, seconds.timeout or math.huge)
+    seconds.turn_timeout = seconds.drain_timeout
+    -- In a fiber of its own, the transfer reaches its end even if the caller is cancelled.
+    local transfers, failures = parallel({ id }, function()
+        return send.batch({ id }, destination, seconds)
+    end)
+    local err = failures[1] or transfers[1].err
+    if err then
+        return nil, errors.make(err)
+    end
+    return true
+end
+
+---Every row of a bucket, as pairs of a space's name and its rows.
+---@param id integer
+---@return table?, vshard.Error?
+function api.bucket_collect(id)
+    check_usage(type(id) == 'number', 'bucket_collect(bucket_id)')
+    local is_taken, refusal = refs.take(id, false)
+    if not is_taken then
+        return nil, refusal
+    end
+    local data = {}
+    local ok, err = attempt(function()
+        for i, space in ipairs(rows.spaces()) do
+            data[i] = { space.name, rows.select(space, id) }
+        end
+    end)
+    refs.drop(id, false)
+    if not ok then
+        return nil, err
+    end
+    return data
+end
+
+---@param first integer
+---@param count? integer
+---@return true?, any
+function api.bucket_force_create(first, count)
+    count = host.lower(count) or 1
+    local is_whole = type(first) == 'number' and type(count) == 'number' and count % 1 == 0
+    check_usage(is_whole, 'bucket_force_create(first_bucket_id[, count])')
+    local ok, err = pcall(bootstrap.create, first, count)
+    if not ok then
+        return nil, err
+    end
+    return true
+end
+
+---Deletes a bucket's record, and leaves its rows. Replicas accept that only step by step.
+---@param id integer
+local function drop(id)
+    local status = buckets.get(id).status
+    if status ~= 'garbage' and status ~= 'receiving' then
+        box.atomic(buckets.turn, id, 'sent')
+        local deadline = host.clock() + DROP_PATIENCE
+        repeat
+            local ok, in_use = pcall(replicas.in_use, { id }, deadline)
+            local is_read = ok and in_use[id] or refs.held({ id }, buckets.reads)[1]
+        until not is_read or not buckets.changed:wait(0.01) and host.clock() >= deadline
+    end
+    box.atomic(function()
+        buckets.turn(id, 'garbage')
+        buckets.space():delete(id)
+    end)
+end
+
+---@param id integer
+---@return true
+function api.bucket_force_drop(id)
+    check_usage(type(id) == 'number', 'bucket_force_drop(bucket_id)')
+    if buckets.get(id) then
+        buckets.claim({ id })
+        local ok, err = pcall(drop, id)
+        buckets.release({ id })
+        return ok or error(err, 0)
+    end
+    return true
+end
+
+---Deletes the rows of a bucket that is garbage or has no record.
+---@param id integer
+---@param opts? { force: boolean? } With `force`, of any bucket.
+function api.bucket_delete_garbage(id, opts)
+    opts = host.lower(opts) or {}
+    check_usage(
+        type(id) == 'number' and type(opts) == 'table',
+        'bucket_delete_garbage(bucket_id[, opts])'
+    )
+    local status = (buckets.get(id) or {}).status
+    if status and status ~= 'garbage' and not opts.force then
+        error(
+            ("Bucket %d is '%s', not garbage: pass {force = true} to delete its rows"):format(
+                id,
+                status
+            ),
+            0
+        )
+    end
+    rows.delete(id, rows.spaces(), function()
+        if (buckets.get(id) or {}).status ~= status then
+            error(
+                errors.new('WRONG_BUCKET', id, 'its status changed while its rows were deleted'),
+                0
+            )
+        end
+    end)
+end
+
+---@return integer
+function api.buckets_count()
+    return buckets.count()
+end
+
+---@param id? integer By default, all.
+---@return table<integer, table>
+function api.buckets_info(id)
+    local infos, space = setmetatable({}, map_mt), buckets.space()
+    for _, tuple in ipairs(space and space:select(host.lower(id)) or {}) do
+        local bucket = tuple[1]
+        local info, access =
+            buckets.get(bucket), --[[@as table]]
+            buckets.look_up_access(bucket)
+        local reads, writes = buckets.reads[bucket] or 0, buckets.writes[bucket] or 0
+        info.id, infos[bucket] = bucket, info
+        info.ref_ro, info.ref_rw = reads > 0 and reads or nil, writes > 0 and writes or nil
+        info.ro_lock, info.rw_lock = access < buckets.READ or nil, access < buckets.WRITE or nil
+    end
+    return infos
+end
+
+---The writable buckets: all of them, or with `opts` one page and where the next begins.
+---@param opts? { from: integer }
+---@return table
+function api.buckets_discovery(opts)
+    local space, ids, next_from = buckets.space(), {}, nil
+    local room = opts ~= nil and consts.BUCKET_CHUNK_SIZE or math.huge
+    if space then
+        for _, tuple in space:pairs(opts ~= nil and opts.from or nil, { iterator = 'GE' }) do
+            local traits = native.statuses[tuple[2]]
+            if traits and traits.is_writable then
+                ids[#ids + 1] = tuple[1]
+            end
+            room = room - 1
+            if room == 0 then
+                next_from = tuple[1] + 1
+                break
+            end
+        end
+    end
+    return opts ~= nil and { buckets = ids, next_from = next_from } or ids
+end
+
+---@return table<integer, any> spaces By id.
+function api.sharded_spaces()
+    local spaces = {}
+    for _, space in ipairs(rows.spaces()) do
+        spaces[space.id] = space
+    end
+    return spaces
+end
+
+return api

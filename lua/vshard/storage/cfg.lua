@@ -1,0 +1,131 @@
+-- `vshard.storage.cfg`. A config that is refused, here or by `box.cfg`, changes nothing.
+
+local Cluster = require('vshard.cluster')
+local Config = require('vshard.config')
+local box_config = require('vshard.storage.box_config')
+local errors = require('vshard.error')
+local host = require('vshard.host')
+local log = require('vshard.log')
+local rebalancer = require('vshard.storage.rebalancer')
+local refs = require('vshard.storage.refs')
+local replicas = require('vshard.storage.replicas')
+local role = require('vshard.storage.role')
+local schema = require('vshard.storage.schema')
+local state = require('vshard.storage.state')
+
+local private = require('vshard.reload').keep('storage.cfg', { is_running = false })
+
+---@type vshard.ClusterEvents
+local events = {
+    master_changed = function()
+        if private.adopted == state.config then
+            state.emit('masters')
+        end
+    end,
+    updated = function() end,
+    is_needed = function(replicaset)
+        return replicaset.id == private.replicaset_id or rebalancer.needs(replicaset)
+    end,
+}
+
+---A master that hands its role over lets its writes end, and its successor receive them.
+---@param options table For `box.cfg`.
+---@param timeout number
+local function resign(options, timeout)
+    local deadline, was_read_only =
+        host.clock() + math.min(timeout, host.FOREVER), box.cfg.read_only
+    state.is_resigning = true
+    local ok, err = pcall(function()
+        refs.drain_all(deadline)
+        box.cfg({ read_only = true })
+        replicas.sync(math.max(deadline - host.clock(), 0))
+        box.cfg(options)
+    end)
+    if not ok then
+        pcall(box.cfg, { read_only = was_read_only })
+    end
+    state.is_resigning = false
+    return ok or error(err, 0)
+end
+
+---@param config vshard.Config
+---@param replicaset_id string
+---@param id string
+local function configure_box(config, replicaset_id, id)
+    if config.options.box_cfg_mode == 'manual' then
+        if type(box.cfg) == 'function' then
+            local reason = "with box_cfg_mode = 'manual', box.cfg must be called first"
+            error(errors.new('STORAGE_IS_DISABLED', reason), 0)
+        end
+        return
+    end
+    local options = box_config(config, replicaset_id, id)
+    if state.is_master and options.read_only == true then
+        resign(options, config.options.sync_timeout)
+    else
+        box.cfg(options)
+    end
+end
+
+---Does not yield, so that nobody sees a part of a config.
+---@param config vshard.Config
+---@param replicaset_id string
+---@param id string
+local function adopt(config, replicaset_id, id)
+    if not state.cluster then
+        state.cluster = Cluster.new('storage', config, events)
+        box.session.on_disconnect(function()
+            state.emit('disconnect')
+        end)
+    end
+    private.replicaset_id, state.config, state.cluster.events = replicaset_id, config, events
+    state.cluster:configure(config)
+    state.replicaset = state.cluster.replicasets[replicaset_id]
+    state.instance, private.adopted = state.replicaset.instances[id], config
+    if state.replicaset.is_auto then
+        role.set(not box.info.ro)
+    else
+        role.set(state.replicaset.master == state.instance)
+    end
+    state.emit('config')
+end
+
+---@param cfg table
+---@param given_id string
+local function apply(cfg, given_id)
+    local config = Config.parse(cfg, state.config)
+    local replicaset_id, id = config.native:locate(tostring(given_id))
+    if not id then
+        error(('The config has no instance %s'):format(given_id), 0)
+    end
+    -- Routers call the storage's functions by their global names.
+    if rawget(_G, 'vshard') == nil then
+        rawset(_G, 'vshard', require('vshard'))
+    end
+    configure_box(config, replicaset_id, id)
+    config:log_warnings()
+    adopt(config, replicaset_id, id)
+    schema.ensure()
+    if not state.is_configured then
+        state.is_configured = true
+        state.emit('config')
+    end
+    log.info('storage %s is configured', state.instance.label)
+end
+
+---@param cfg table
+---@param id string This instance's key in the config.
+return function(cfg, id)
+    if type(id) ~= 'string' and type(id) ~= 'number' then
+        error('Usage: vshard.storage.cfg(cfg, instance_id)', 2)
+    elseif private.is_running then
+        error(errors.new('STORAGE_CFG_IS_IN_PROGRESS'), 0)
+    end
+    private.is_running = true
+    local ok, err = pcall(apply, cfg, id)
+    private.is_running = false
+    role.run_triggers()
+    if not ok then
+        error(err, 0)
+    end
+end

@@ -1,0 +1,207 @@
+-- What a storage says about itself: `vshard.storage.info`, and the short answer for routers.
+
+local buckets = require('vshard.storage.buckets')
+local catch_up = require('vshard.storage.catch_up')
+local consts = require('vshard.consts')
+local errors = require('vshard.error')
+local gc = require('vshard.storage.gc')
+local host = require('vshard.host')
+local mover = require('vshard.storage.mover')
+local rebalancer = require('vshard.storage.rebalancer')
+local recovery = require('vshard.storage.recovery')
+local replicas = require('vshard.storage.replicas')
+local role = require('vshard.storage.role')
+local state = require('vshard.storage.state')
+
+local STATUS = consts.STATUS
+
+local info = {}
+
+---The master, as far as this instance knows, unless that is this instance.
+---@return vshard.Instance?
+local function other_master()
+    local master = state.replicaset.master
+    return not state.is_master and master ~= state.instance and master or nil
+end
+
+---@return table? health Nil while the master is not known.
+local function health()
+    if state.is_master then
+        return { master_upstream = { status = 'follow', idle = 0, lag = 0 } }
+    end
+    local master = other_master()
+    local upstream = master and (replicas.entry(master) or {}).upstream
+    if not upstream then
+        return master and setmetatable({}, { __serialize = 'map' })
+    end
+    return {
+        master_upstream = { status = upstream.status, idle = upstream.idle, lag = upstream.lag },
+    }
+end
+
+---The answer to `_call('info')`.
+---@param opts? { extended: boolean?, with_health: boolean?, timeout: number? }
+---@return table
+function info.brief(opts)
+    opts = host.lower(opts) or {}
+    role.refresh()
+    if opts.with_health and not state.is_master then
+        local _, err = state.replicaset:await_master(host.clock() + (host.lower(opts.timeout) or 0))
+        if err then
+            error(err, 0)
+        end
+    end
+    local answer = { is_master = state.is_master, name = box.info.name }
+    if opts.extended or opts.with_health then
+        answer.health = health()
+    end
+    if opts.extended then
+        local highest = buckets.space() and buckets.space().index[0]:max()
+        answer.extended = {
+            term = role.term(),
+            bucket_count = state.config.options.bucket_count,
+            highest_bucket = highest and highest[1],
+        }
+    end
+    return answer
+end
+
+---@alias vshard.Raise fun(status: integer, name: string, ...: any)
+
+---@param seconds number
+---@return integer status
+local function grade(seconds)
+    return seconds >= consts.REPLICATION_THRESHOLD_FAIL and STATUS.RED
+        or seconds >= consts.REPLICATION_THRESHOLD_HARD and STATUS.ORANGE
+        or STATUS.YELLOW
+end
+
+---@param master vshard.Instance
+---@param raise vshard.Raise
+---@return table
+local function replication_of_replica(master, raise)
+    local upstream = (replicas.entry(master) or {}).upstream
+    if not upstream then
+        raise(STATUS.YELLOW, 'UNREACHABLE_MASTER', state.replicaset.id, 'it is not replicated from')
+        return {}
+    elseif upstream.status ~= 'follow' then
+        raise(grade(upstream.idle or 0), 'UNREACHABLE_MASTER', state.replicaset.id, upstream.status)
+        return { status = upstream.status, idle = upstream.idle }
+    elseif upstream.lag >= consts.REPLICATION_THRESHOLD_SOFT then
+        local status = grade(upstream.lag)
+        raise(
+            status,
+            status == STATUS.RED and 'OUT_OF_SYNC' or 'HIGH_REPLICATION_LAG',
+            upstream.lag
+        )
+    end
+    return { status = upstream.status, lag = upstream.lag }
+end
+
+---@param raise vshard.Raise
+---@return table
+local function replication_of_master(raise)
+    local stalled, following = replicas.stalled()
+    for _, id in ipairs(stalled) do
+        raise(STATUS.YELLOW, 'UNREACHABLE_REPLICA', id)
+    end
+    if stalled[1] and following == 0 then
+        raise(STATUS.RED, 'UNREACHABLE_REPLICASET', state.replicaset.id)
+    elseif stalled[1] and following == 1 then
+        raise(STATUS.ORANGE, 'LOW_REDUNDANCY')
+    end
+    return { status = 'master' }
+end
+
+---@param raise vshard.Raise
+local function check_services(raise)
+    for _, replicaset in pairs(state.cluster.replicasets) do
+        for _, instance in pairs(replicaset.instances) do
+            if instance.link and instance.link.kind == 'old' then
+                raise(STATUS.ORANGE, 'PEER_TOO_OLD', instance.label)
+            end
+        end
+    end
+    local blocker = catch_up.service.problem or recovery:lasting_problem() or mover.blocker()
+    if blocker then
+        raise(STATUS.YELLOW, 'REBALANCING_BLOCKED', blocker)
+    end
+    if gc:lasting_problem() then
+        raise(STATUS.YELLOW, 'BUCKET_GC_ERROR', gc.problem)
+    end
+    if state.cluster:recent_crash() then
+        raise(STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', state.cluster:recent_crash())
+    end
+end
+
+---@param replicaset vshard.Replicaset
+---@return table
+local function describe_replicaset(replicaset)
+    local by_name, master = state.config:names_are_keys(), replicaset.master
+    local description = {
+        uuid = by_name and replicaset.options.uuid or not by_name and replicaset.id or nil,
+        name = by_name and replicaset.id or nil,
+        master = replicaset.is_auto and 'auto' or 'missing',
+    }
+    if master and not replicaset.is_auto then
+        local view = master.view
+        description.master = {
+            uri = master.options.uri.safe,
+            uuid = view.is_connected and master.options.uuid or nil,
+            name = by_name and master.id or nil,
+            state = view.is_connected and 'active' or view.trouble and 'error_reconnect' or nil,
+            error = view.trouble and view.trouble.text,
+        }
+    end
+    return description
+end
+
+---@param opts? { with_services: boolean? }
+---@return table
+function info.full(opts)
+    local own, result = state.replicaset, { alerts = {}, status = STATUS.GREEN, replicasets = {} }
+    local function raise(status, name, ...)
+        table.insert(result.alerts, errors.alert(errors.code[name], ...))
+        result.status = math.max(result.status, status)
+    end
+    role.refresh()
+    if not own.is_auto and not own.master then
+        raise(STATUS.ORANGE, 'MISSING_MASTER', own.id)
+    end
+    local master = other_master()
+    result.replication = state.is_master and replication_of_master(raise)
+        or master and replication_of_replica(master, raise)
+        or { status = 'slave' }
+    check_services(raise)
+
+    result.bucket = {
+        lock = own.options.lock or nil,
+        total = buckets.count(),
+        active = buckets.count('active') + buckets.count('pinned'),
+        garbage = buckets.count('sent') + buckets.count('garbage'),
+    }
+    for _, status in ipairs({ 'pinned', 'readonly', 'sending', 'receiving' }) do
+        result.bucket[status] = buckets.count(status)
+    end
+    if result.bucket.sending > 0 and result.bucket.receiving > 0 then
+        raise(STATUS.YELLOW, 'INVALID_REBALANCING')
+    end
+    for id, replicaset in pairs(state.cluster.replicasets) do
+        result.replicasets[id] = describe_replicaset(replicaset)
+    end
+    result.identification_mode = state.config.options.identification_mode
+    result.uri, result.is_enabled = state.instance.options.uri.safe, state.is_enabled
+    if type(opts) == 'table' and opts.with_services then
+        result.services = {
+            gc = gc:info(),
+            recovery = recovery:info(),
+            rebalancer = rebalancer.info(),
+            routes_applier = mover.service:info(),
+            instance_watch = role.watcher:info(),
+            master_sync = catch_up.service:info(),
+        }
+    end
+    return result
+end
+
+return info

@@ -1,0 +1,114 @@
+-- `vshard.storage`: the storage's public functions.
+
+local loads = require('vshard.reload').begin('storage')
+
+local bucket_api = require('vshard.storage.bucket_api')
+local catch_up = require('vshard.storage.catch_up')
+local gc = require('vshard.storage.gc')
+local host = require('vshard.host')
+local info = require('vshard.storage.info')
+local mover = require('vshard.storage.mover')
+local rebalancer = require('vshard.storage.rebalancer')
+local recovery = require('vshard.storage.recovery')
+local replicas = require('vshard.storage.replicas')
+local role = require('vshard.storage.role')
+local rows = require('vshard.storage.rows')
+local run_command = require('vshard.storage.commands')
+local state = require('vshard.storage.state')
+
+-- These raise an error while the storage is disabled.
+local guarded = { _call = run_command, rebalancing_is_in_progress = mover.is_busy }
+
+for name, func in pairs(bucket_api) do
+    guarded[name] = func
+end
+
+for _, name in ipairs({ 'bucket_recv', 'rebalancer_apply_routes', 'rebalancer_request_state' }) do
+    guarded[name] = function(...)
+        return run_command(name, ...)
+    end
+end
+
+for name, service in pairs({
+    garbage_collector_wakeup = gc,
+    master_sync_wakeup = catch_up.service,
+    rebalancer_wakeup = rebalancer.service,
+    recovery_wakeup = recovery,
+}) do
+    guarded[name] = function()
+        service:wakeup()
+    end
+end
+
+function guarded.rebalancer_enable()
+    rebalancer.set_enabled(true)
+end
+
+function guarded.rebalancer_disable()
+    rebalancer.set_enabled(false)
+end
+
+---@return true?
+function guarded.is_locked()
+    return state.replicaset.options.lock or nil
+end
+
+---Waits until the replicas have all that this instance has.
+---@param timeout? number By default, `sync_timeout`.
+---@return true?, vshard.Error?
+function guarded.sync(timeout)
+    timeout = host.lower(timeout) or state.config.options.sync_timeout
+    if type(timeout) ~= 'number' or timeout ~= timeout then
+        error('Usage: vshard.storage.sync([timeout])', 0)
+    end
+    return replicas.sync(timeout)
+end
+
+local storage = require('vshard.reload').keep('storage.module', {})
+
+for name, func in pairs(guarded) do
+    storage[name] = function(...)
+        if not (state.is_configured and state.is_enabled) then
+            state.check_open()
+        end
+        return func(...)
+    end
+end
+
+storage.call = require('vshard.storage.call').call
+storage.cfg = require('vshard.storage.cfg')
+storage.internal = require('vshard.compat.storage_internal')
+storage.on_master_enable = role.trigger_setter(true)
+storage.on_master_disable = role.trigger_setter(false)
+
+---@param opts? { with_services: boolean? }
+---@return table
+function storage.info(opts)
+    state.check_open(true)
+    return info.full(opts)
+end
+
+---Sets, replaces, removes or lists the triggers that run in each transaction of a transfer or
+---of the collector.
+---@param new? fun(event: string, bucket_id: integer, data: { spaces: string[] })
+---@param old? function
+---@return any
+function storage.on_bucket_event(new, old)
+    return rows.on_bucket_event(new, old)
+end
+
+function storage.enable()
+    state.is_enabled = true
+end
+
+function storage.disable()
+    state.is_enabled = false
+end
+
+---How many times the module has been reloaded.
+---@return integer
+function storage.module_version()
+    return loads.version
+end
+
+return storage

@@ -1,0 +1,125 @@
+-- Whether this instance is master, and telling those who want to know: routers, by a broadcast
+-- or by answering their long polls, and the user's triggers.
+
+local Service = require('vshard.service')
+local host = require('vshard.host')
+local log = require('vshard.log')
+local state = require('vshard.storage.state')
+local trigger = require('internal.trigger')
+
+-- A parked call holds one of the `net_msg_max` messages that the instance can work on.
+local PARKED_SHARE = 1 / 8
+local LONGEST_PARKING = 5
+-- The watcher wakes this often to notice that it has been stopped.
+local WATCH_TIME = 1
+
+local private = require('vshard.reload').keep('storage.role', {
+    triggers = {
+        [true] = trigger.new('on_master_enable'),
+        [false] = trigger.new('on_master_disable'),
+    },
+    ---@type boolean[] Changes of role whose triggers have yet to run.
+    backlog = {},
+    is_running_triggers = false,
+    parked = 0,
+})
+
+local role = {}
+
+---Runs the user's triggers for the changes so far, in order.
+function role.run_triggers()
+    if private.is_running_triggers then
+        return
+    end
+    private.is_running_triggers = true
+    while #private.backlog > 0 do
+        local triggers = private.triggers[table.remove(private.backlog, 1)]
+        local ok, err = pcall(triggers.run, triggers)
+        if not ok then
+            log.error('a trigger on the change of role failed: %s', err)
+        end
+    end
+    private.is_running_triggers = false
+end
+
+---Does not yield. The caller sees to `run_triggers`.
+---@param is_master boolean
+function role.set(is_master)
+    if is_master == state.is_master then
+        return
+    end
+    state.is_master, state.is_caught_up, state.reign = is_master, false, state.reign + 1
+    log.info('this instance %s', is_master and 'is master now' or 'is no longer master')
+    table.insert(private.backlog, is_master)
+    state.emit('role')
+end
+
+---In an auto replicaset, makes the role follow `box.info.ro`.
+function role.refresh()
+    if state.replicaset.is_auto and state.is_master == box.info.ro then
+        role.set(not state.is_master)
+        host.spawn('vshard.on_master', role.run_triggers)
+    end
+end
+
+---The election term, or 0 where there are no elections.
+---@return integer
+function role.term()
+    local mode = box.cfg.election_mode
+    return mode and mode ~= 'off' and box.info.election.term or 0
+end
+
+---Answers once the role differs from the one that the caller knows.
+---@param was_master boolean
+---@param timeout number
+---@return 'changed'|'unchanged'|'full'
+function role.await_change(was_master, timeout)
+    role.refresh()
+    if state.is_master == was_master then
+        if private.parked + 1 > box.cfg.net_msg_max * PARKED_SHARE then
+            return 'full'
+        end
+        local deadline = host.clock() + math.min(timeout, LONGEST_PARKING)
+        private.parked = private.parked + 1
+        pcall(function()
+            while state.is_master == was_master and host.clock() < deadline do
+                state.role_changed:wait(deadline - host.clock())
+            end
+        end)
+        private.parked = private.parked - 1
+    end
+    return state.is_master == was_master and 'unchanged' or 'changed'
+end
+
+---Sets, replaces, removes or lists triggers, as `box` does. A new one runs at once if the
+---instance has that role already.
+---@param is_master boolean
+---@return fun(new: function?, old: function?): any
+function role.trigger_setter(is_master)
+    return function(new, old)
+        local result = private.triggers[is_master](new, old)
+        if new ~= nil and old == nil and state.is_master == is_master then
+            new()
+        end
+        return result
+    end
+end
+
+role.watcher = Service.single('instance_watch', function(service)
+    role.refresh()
+    service.activity = 'idling'
+    pcall(box.info.ro and box.ctl.wait_rw or box.ctl.wait_ro, WATCH_TIME)
+    if service:is_running() then
+        role.refresh()
+    end
+    return 0
+end)
+
+state.listen({ 'config', 'role' }, 'role', function()
+    role.watcher:set_running(state.replicaset.is_auto)
+    if box.broadcast and state.is_configured then
+        box.broadcast('vshard.role', { is_master = state.is_master, reign = state.reign })
+    end
+end)
+
+return role
