@@ -1,0 +1,146 @@
+-- `map_callrw`, and the turns that it takes with transfers.
+
+local Cluster = require('harness.cluster')
+local probe = require('harness.probe')
+local t = require('harness.test')
+local transfers = require('harness.transfers')
+
+local function start(config)
+    local cluster = Cluster.start({ replicasets = { 1, 1 }, config = config })
+    for _, node in ipairs(cluster.storages) do
+        node:exec(function()
+            function app.count()
+                return box.space.kv:count()
+            end
+            function app.hold()
+                app.is_held = true
+                while app.is_held do
+                    require('fiber').sleep(0.005)
+                end
+            end
+        end)
+    end
+    return cluster
+end
+
+local function map(cluster, func, args, opts)
+    return cluster.router:call('vshard.router.map_callrw', func, args, opts or probe.PATIENT)
+end
+
+t.test('map_callrw sees each row exactly once while buckets move, and they do move', function()
+    local cluster = start({ rebalancer_max_sending = 1, sched_ref_quota = 3 })
+    transfers.fill_all(cluster, 50)
+    cluster.router:exec(function()
+        app.totals = {}
+        for _ = 1, 5 do
+            require('fiber').create(function()
+                while not app.is_over do
+                    local counts, err = vshard.router.map_callrw('app.count', {}, { timeout = 30 })
+                    local total = 0
+                    for _, count in pairs(counts or {}) do
+                        total = total + count[1]
+                    end
+                    app.totals[tostring(err or total)] = true
+                end
+            end)
+        end
+    end)
+    for _, weights in ipairs({ { 0, 1 }, { 1, 0 } }) do
+        cluster.a.config.weight, cluster.b.config.weight = weights[1], weights[2]
+        cluster:apply()
+        transfers.wait_counts(cluster, { a = 30 * weights[1], b = 30 * weights[2] })
+    end
+    t.eq(
+        cluster.router:exec(function()
+            app.is_over = true
+            return app.totals
+        end),
+        { ['1500'] = true }
+    )
+end)
+
+t.test('with bucket_ids it runs where those buckets are, even after they have moved', function()
+    local cluster = start({ rebalancer_mode = 'off' })
+    local a, b = cluster.a.id, cluster.b.id
+    t.eq(map(cluster, 'app.whoami', {}, { bucket_ids = { 1, 2 } }), { [a] = { 'a1' } })
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    local opts = { bucket_ids = { 1 }, timeout = 30 }
+    t.eq(map(cluster, 'app.whoami', {}, opts), { [b] = { 'b1' } })
+    local own_arguments = cluster.router:exec(function()
+        local ids = { [1] = { 'one' }, [2] = { 'two' } }
+        return vshard.router.map_callrw('app.echo', {}, { bucket_ids = ids, timeout = 30 })
+    end)
+    t.eq(own_arguments, { [a] = { { [2] = { 'two' } } }, [b] = { { { 'one' } } } })
+end)
+
+t.test('no bucket moves under a running map function, and a failed one frees its turn', function()
+    local cluster = start({ rebalancer_mode = 'off' })
+    local finish = probe.background(function()
+        return map(cluster, 'app.hold', {}, { bucket_ids = { 30 }, timeout = 30 })
+    end)
+    t.wait('the function to start', function()
+        return cluster.b1:exec(function()
+            return app.is_held
+        end)
+    end)
+    for _, move in ipairs({ { cluster.a1, 1, cluster.b }, { cluster.b1, 30, cluster.a } }) do
+        local _, err = transfers.send(move[1], move[2], move[3], { ref_timeout = 0.1 })
+        t.eq(err.name, 'STORAGE_IS_REFERENCED')
+        t.eq(transfers.holding(move[1], move[2])[1], 'active')
+    end
+    cluster.b1:exec(function()
+        app.is_held = false
+    end)
+    t.ok(finish())
+
+    local results, err, id = map(cluster, 'error', { 'on purpose' })
+    t.eq({ results, id }, { nil, cluster.a.id })
+    t.contains(err.message, 'on purpose')
+    t.ok(transfers.send(cluster.a1, 1, cluster.b, { ref_timeout = 10 }))
+end)
+
+t.test('a reference that is never used ends with its timeout or its connection', function()
+    local cluster = start({ rebalancer_mode = 'off' })
+    local conn = require('net.box').connect(Cluster.uri(cluster.a1.address))
+    t.eq(conn:call('vshard.storage._call', { 'storage_ref', 1, 0.2 }), 15)
+    t.ok(transfers.send(cluster.a1, 1, cluster.b, { ref_timeout = 10 }))
+    t.eq(
+        select(2, conn:call('vshard.storage._call', { 'storage_map', 1, 'app.count' })).name,
+        'STORAGE_REF_USE'
+    )
+
+    t.eq(conn:call('vshard.storage._call', { 'storage_ref', 2, 1000 }), 14)
+    t.eq(transfers.send(cluster.a1, 2, cluster.b, { ref_timeout = 0.1 }), nil)
+    conn:close()
+    t.ok(transfers.send(cluster.a1, 2, cluster.b, { ref_timeout = 10 }))
+end)
+
+t.test('while both wait, references and moves alternate as their quotas say', function()
+    local node = start({ rebalancer_mode = 'off', sched_ref_quota = 3, sched_move_quota = 2 }).a1
+    local order = node:exec(function()
+        local fiber, turns = require('fiber'), require('vshard.storage.turns')
+        local order, workers = {}, {}
+        for i = 1, 6 do
+            for _, kind in ipairs({ 'r', 'm' }) do
+                local worker = fiber.new(function()
+                    if kind == 'r' then
+                        assert(turns.add_reference(i, 30, true))
+                    else
+                        turns.begin_move(fiber.clock() + 30)
+                    end
+                    table.insert(order, kind)
+                    fiber.sleep(0.01)
+                    return kind == 'r' and turns.drop_reference(i)
+                        or kind == 'm' and turns.end_move()
+                end)
+                worker:set_joinable(true)
+                table.insert(workers, worker)
+            end
+        end
+        for _, worker in ipairs(workers) do
+            assert(worker:join())
+        end
+        return table.concat(order)
+    end)
+    t.eq(order, 'rrrmmrrrmmmm')
+end)
