@@ -29,7 +29,10 @@ local views = {
         return replicasets()[state.replicaset.id].replicas[state.instance.id]
     end,
     current_cfg = function()
-        local cfg = table.copy(state.config.options)
+        local cfg = {}
+        for key, value in pairs(state.config.options) do
+            cfg[key] = value
+        end
         cfg.sharding = state.config.source().sharding
         return cfg
     end,

@@ -228,6 +228,7 @@ function api.buckets_info(id)
     local infos, space = setmetatable({}, map_mt), buckets.space()
     for _, tuple in ipairs(space and space:select(host.lower(id)) or {}) do
         local bucket = tuple[1]
+        ---@type table, integer
         local info, access =
             buckets.get(bucket), --[[@as table]]
             buckets.look_up_access(bucket)

@@ -64,12 +64,12 @@ end
 ---@param args? any[]
 ---@return boolean?, any, any, any
 local function call(id, mode, name, args)
-    local counts, allowed = reads, access[id]
+    local counts, allowed = reads, false
     if mode == 'write' then
         counts = writes
-        allowed = allowed == WRITE and state.is_master and not state.is_resigning
+        allowed = access[id] == WRITE and state.is_master and not state.is_resigning
     else
-        allowed = mode == 'read' and allowed and allowed >= READ
+        allowed = mode == 'read' and (access[id] or 0) >= READ
     end
     if allowed and state.is_enabled and state.is_configured then
         counts[id] = (counts[id] or 0) + 1

@@ -10,27 +10,29 @@ local log = require('vshard.log')
 local parallel = require('vshard.parallel')
 local peers = require('vshard.storage.peers')
 local replicas = require('vshard.storage.replicas')
+local rows = require('vshard.storage.rows')
 local state = require('vshard.storage.state')
 
 local ROUND_TIME = 1
+local COMMIT_PAUSE = 0.001
 
 ---@type { waits_for: string? }
 local private = require('vshard.reload').keep('storage.catch_up', {})
 
 local catch_up = {}
 
----This instance's position, once it can change `_bucket` no more.
+---This instance's position, once it can change `_bucket` no more, nor store or delete a bucket's
+---rows. Deletions that arrived later could hit a bucket that has come back.
 ---@param timeout number
 ---@return { vclock: table }
 function catch_up.checkpoint(timeout)
     local deadline = host.clock() + math.min(timeout, host.FOREVER)
-    while state.is_master or buckets.has_pending_changes() do
+    while state.is_master or buckets.has_pending_changes() or rows.writing > 0 do
         if host.clock() >= deadline then
-            local reason = state.is_master and 'it is master too' or 'it is changing _bucket'
+            local reason = state.is_master and 'it is master too' or 'it is still writing'
             error(errors.because(errors.timeout(), reason), 0)
         end
-        local cond = state.is_master and state.role_changed or buckets.changed
-        cond:wait(deadline - host.clock())
+        state.role_changed:wait(state.is_master and deadline - host.clock() or COMMIT_PAUSE)
     end
     return { vclock = box.info.vclock }
 end

@@ -80,7 +80,10 @@ function exports.deploy_funcs(compiled)
     for name, export in pairs(compiled.funcs) do
         local def, tuple = export.def, box.space._func.index.name:get(name)
         if not tuple then
-            box.schema.func.create(name, table.copy(def))
+            box.schema.func.create(
+                name,
+                { setuid = def.setuid, takes_raw_args = def.takes_raw_args }
+            )
         elseif
             (tuple.setuid == 1) ~= def.setuid
             or (tuple.opts.takes_raw_args or nil) ~= def.takes_raw_args

@@ -154,7 +154,7 @@ end
 ---@param ids integer[] Busy ones are left out.
 ---@return vshard.Case[], string?
 function inquiry.hold(ids)
-    local cases, decided, problem = {}, {}, nil
+    local config, cases, decided, problem = state.config, {}, {}, nil
     for _, id in ipairs(ids) do
         local record = not buckets.is_busy(id) and buckets.get(id)
         if record and not native.statuses[record.status].is_writable then
@@ -164,6 +164,10 @@ function inquiry.hold(ids)
     repeat
         local is_open = hold_round(cases)
     until not is_open
+    -- A survey under the old config may have missed a replicaset.
+    if state.config ~= config then
+        return {}
+    end
     for _, case in ipairs(cases) do
         if case.verdict.action == 'become' then
             table.insert(decided, case)

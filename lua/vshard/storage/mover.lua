@@ -107,7 +107,8 @@ end
 ---@param transfer vshard.Transfer
 ---@param started number
 local function note_success(destination, transfer, started)
-    local run, rate = private.run, state.config.options.rebalancer_max_bytes_per_second
+    local run = private.run --[[@as vshard.Run]]
+    local rate = state.config.options.rebalancer_max_bytes_per_second
     run.buckets, run.last_at = run.buckets + #transfer.buckets, host.clock()
     run.rows, run.bytes = run.rows + transfer.rows, run.bytes + transfer.bytes
     private.setbacks[destination], private.turn_patience = nil, FIRST_PATIENCE

@@ -74,11 +74,10 @@ function peers.link(replicaset, instance, deadline)
 end
 
 ---Runs `job` on a link to the master, and again if the instance turns out not to be master.
----@generic T
 ---@param replicaset vshard.Replicaset
 ---@param deadline number
----@param job fun(link: vshard.Link): T
----@return T
+---@param job fun(link: vshard.Link): any
+---@return any
 function peers.with_master(replicaset, deadline, job)
     while true do
         local ok, result = pcall(job, peers.link(replicaset, nil, deadline))
@@ -101,7 +100,10 @@ end
 function peers.sync(link, timeout)
     local future = call.start(link, 'vshard.storage.sync', { timeout })
     local ok, err = pcall(peers.finish, future, host.clock() + timeout + 1)
-    return ok or future.outcome ~= 'values' and error(err, 0)
+    if not ok and future.outcome ~= 'values' then
+        error(err, 0)
+    end
+    return ok
 end
 
 return peers

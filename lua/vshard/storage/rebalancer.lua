@@ -121,7 +121,7 @@ local function hand_out(plan, loads)
     return next(failures)
 end
 
----@param id string
+---@param id? string
 ---@param err any
 ---@return string
 local function describe_failure(id, err)
@@ -220,6 +220,10 @@ local function place()
         local replicaset = state.cluster.replicasets[id]
         replicaset:demand()
         private.deciding[id], masters[id] = true, replicaset.master and replicaset.master.id
+        -- While this one has the job or may have it, those after it do not matter.
+        if state.config.native:select(masters).replicaset == id then
+            break
+        end
     end
     masters[own.id] = state.is_master and state.instance.id or nil
     local placement = state.config.native:select(masters)

@@ -85,7 +85,11 @@ local function guard(intake, intakes, key)
     if intake.receipt:close() == 'discard' then
         log.warn('replicaset %s did not finish sending %s buckets', intake.source, #intake.buckets)
         -- If this fails, recovery reaches the same end.
-        pcall(buckets.turn_all, intake.reign, intake.buckets, 'garbage')
+        pcall(buckets.change, intake.reign, intake.buckets, function(id)
+            if (buckets.get(id) or {}).status == 'receiving' then
+                buckets.turn(id, 'garbage')
+            end
+        end)
     end
     private.reserved = private.reserved - (intake.is_opened and 0 or #intake.buckets)
     if intake.has_turn then
@@ -142,14 +146,15 @@ end
 ---@param offer vshard.Offer
 ---@return true
 function receive.transfer_reserve(key, offer)
-    local reign, ids = state.await_authority(), offer.buckets
     local intakes = private.sessions[box.session.id()] or {}
     private.sessions[box.session.id()] = intakes
+    local reign, ids = state.await_authority(), offer.buckets
     for _, name in ipairs(offer.spaces) do
         rows.space(name)
     end
     await_absence(ids)
     local source = receive.check_admission(offer.from, #ids)
+    follow_receipt(private.sessions[box.session.id()] == intakes, 'the connection has ended')
     follow_receipt(not intakes[key], 'it has begun already')
     buckets.claim(ids)
     private.reserved = private.reserved + #ids

@@ -39,7 +39,7 @@ local recovery = Service.single('recovery', function(service)
     service.activity = 'recovering'
     local decided, problem = inquiry.hold(ids)
     for _, case in ipairs(decided) do
-        local verdict = case.verdict
+        local verdict = case.verdict --[[@as table]]
         if inquiry.still_stands(case) then
             local ok, err =
                 pcall(buckets.turn_all, reign, { case.id }, verdict.status, verdict.owner)

@@ -45,6 +45,29 @@ local function is_flowing(stream)
     return stream ~= nil and (stream.status == 'follow' or stream.status == 'sync')
 end
 
+---What an instance has confirmed of this one's changes, or nil if it does not receive them.
+---One that is no member, an anonymous replica say, cannot become master as it is, and is excused.
+---@param instance vshard.Instance
+---@param wanted table<integer, integer>
+---@return table<integer, integer>?
+local function confirmed(instance, wanted)
+    local entries = { replicas.entry(instance) }
+    -- With no UUID in the config and no names in replication, it may be any unnamed member.
+    if not entries[1] and not instance.options.uuid then
+        for id, entry in pairs(box.info.replication) do
+            entries[#entries + 1] = id ~= box.info.id and entry.name == nil and entry or nil
+        end
+    end
+    for _, entry in ipairs(entries) do
+        if not is_flowing(entry.downstream) then
+            return nil
+        elseif not vclock.covers(entry.downstream.vclock, wanted) then
+            return entry.downstream.vclock or {}
+        end
+    end
+    return wanted
+end
+
 ---@return table<string, vshard.Instance>
 function replicas.others()
     local others = {}
@@ -144,12 +167,7 @@ local function position_of(link, wanted, deadline)
         return host.lower(answer.vclock)
     end
     host.sleep(POLL_PAUSE)
-    local entry = replicas.entry(link.instance)
-    -- An instance that is no member, an anonymous replica say, cannot become master as it is.
-    if not entry then
-        return wanted
-    end
-    return is_flowing(entry.downstream) and (entry.downstream.vclock or {}) or nil
+    return confirmed(link.instance, wanted)
 end
 
 ---@param link vshard.Link
@@ -252,18 +270,11 @@ end
 function replicas.sync(timeout)
     local wanted, deadline = box.info.vclock, host.clock() + timeout
     for _, instance in pairs(replicas.others()) do
-        local entry = replicas.entry(instance)
-        while
-            entry
-            and not (
-                is_flowing(entry.downstream) and vclock.covers(entry.downstream.vclock, wanted)
-            )
-        do
+        while not vclock.covers(confirmed(instance, wanted), wanted) do
             if host.clock() >= deadline then
                 return nil, errors.timeout()
             end
             host.sleep(POLL_PAUSE)
-            entry = replicas.entry(instance)
         end
     end
     return true

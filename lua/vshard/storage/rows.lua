@@ -18,6 +18,8 @@ local IS_BUCKET_TYPE = { unsigned = true, integer = true, number = true }
 
 local rows = require('vshard.reload').keep('storage.rows', {
     on_bucket_event = trigger.new('on_bucket_event'),
+    -- Transactions of a transfer or of the collector that have not ended.
+    writing = 0,
 })
 
 ---@param result any What a function of the native module returned.
@@ -107,14 +109,32 @@ function rows.read(space, id, take)
     end
 end
 
+---Runs `job` in a transaction that begins with the user's triggers.
+---@param event string
+---@param space any
+---@param id integer
+---@param job fun(): any
+---@return any
+local function transact(event, space, id, job)
+    rows.writing = rows.writing + 1
+    local ok, result = pcall(box.atomic, function()
+        rows.on_bucket_event:run(event, id, { spaces = { space.name } })
+        return job()
+    end)
+    rows.writing = rows.writing - 1
+    if not ok then
+        error(result, 0)
+    end
+    return result
+end
+
 ---Inserts a chunk in one transaction.
 ---@param space any
 ---@param id integer
 ---@param chunk string
 ---@return integer count
 function rows.insert(space, id, chunk)
-    return box.atomic(function()
-        rows.on_bucket_event:run(consts.BUCKET_EVENT.RECV, id, { spaces = { space.name } })
+    return transact(consts.BUCKET_EVENT.RECV, space, id, function()
         local count, rejected = must(native.insert(space.id, chunk))
         if rejected == '' then
             error('what arrived for a bucket is not rows', 0)
@@ -137,8 +157,7 @@ function rows.delete(id, spaces, check)
         local is_done = rows.count(space, id, 1) == 0
         while not is_done do
             check()
-            is_done = box.atomic(function()
-                rows.on_bucket_event:run(consts.BUCKET_EVENT.GC, id, { spaces = { space.name } })
+            is_done = transact(consts.BUCKET_EVENT.GC, space, id, function()
                 return must(native.delete(space.id, index_id(space), id, CHUNK_ROWS)) < CHUNK_ROWS
             end)
         end

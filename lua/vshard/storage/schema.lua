@@ -50,7 +50,7 @@ local function deploy()
         return
     end
     local space = box.schema.space.create('_bucket', { if_not_exists = true })
-    space:format(table.deepcopy(FORMAT))
+    space:format(FORMAT)
     space:create_index('pk', { parts = { 'id' }, if_not_exists = true })
     space:create_index('status', { parts = { 'status' }, unique = false, if_not_exists = true })
     local login = state.instance.options.uri.login

@@ -37,6 +37,7 @@ local CONNECT_TIME = 2
 ---@field counts table<integer, table<integer, integer>> Rows copied, by space and bucket.
 ---@field receiver vshard.Receiver
 ---@field has_turn? boolean
+---@field is_locked? boolean
 ---@field held? integer[] The buckets whose writes did not end in time.
 ---@field failed_at? string
 ---@field err? vshard.Error
@@ -89,6 +90,7 @@ function steps.lock(transfer)
         check_sendable(id)
         buckets.turn(id, 'readonly')
     end)
+    transfer.is_locked = true
 end
 
 function steps.drain(transfer)
@@ -156,11 +158,9 @@ function steps.activate(transfer)
 end
 
 function steps.revert(transfer)
-    buckets.change(transfer.reign, transfer.buckets, function(id)
-        if native.statuses[buckets.get(id).status].is_moving then
-            buckets.turn(id, 'active')
-        end
-    end)
+    if transfer.is_locked then
+        buckets.turn_all(transfer.reign, transfer.buckets, 'active')
+    end
 end
 
 function steps.abort(transfer)
@@ -191,10 +191,10 @@ end
 ---@param opts vshard.SendOptions
 ---@return vshard.Transfer
 function send.batch(ids, destination_id, opts)
+    local reign, destination = state.await_authority(), state.cluster:find(destination_id)
     for _, id in ipairs(ids) do
         check_sendable(id)
     end
-    local reign, destination = state.await_authority(), state.cluster:find(destination_id)
     if state.replicaset.options.lock then
         error(errors.new('REPLICASET_IS_LOCKED'), 0)
     elseif not destination then

@@ -33,11 +33,11 @@ local function insert_awkward_row()
     local row = '\x9c' .. table.concat(fields)
     local start = ffi.cast('const char *', row)
     assert(ffi.C.box_insert(box.space.typed.id, start, start + #row, nil) == 0, box.error.last())
-    return string.hex(row)
+    return row:hex()
 end
 
 local function stored_bytes()
-    return string.hex(require('msgpack').encode(box.space.typed:get(1)))
+    return require('msgpack').encode(box.space.typed:get(1)):hex()
 end
 
 for _, engine in ipairs({ 'memtx', 'vinyl' }) do
