@@ -44,6 +44,7 @@ local OPTIONS = {
     { 'root', 'rebalancer_max_sending', { 1, 15 }, { 0, 16, 1.5 } },
     { 'root', 'rebalancer_max_receiving', { 1, 100000 }, { 0, 1.5 } },
     { 'root', 'rebalancer_bucket_send_timeout', { 0.1, INFINITY }, { 0, -1, '1' } },
+    { 'root', 'rebalancer_max_bytes_per_second', { 1, 1e9 }, { 0, -1, '1' } },
     { 'root', 'sync_timeout', { 0, 1.5, INFINITY }, { -1, NAN } },
     { 'root', 'connection_outdate_delay', { 0, 1.5 }, { -1, true } },
     { 'root', 'connection_fetch_schema', { true, false }, { 'true', 0 } },

@@ -1,0 +1,84 @@
+-- What routers ask of a storage: calls under a bucket's reference, and its list of buckets.
+
+local Cluster = require('harness.cluster')
+local probe = require('harness.probe')
+local t = require('harness.test')
+
+local function call(node, ...)
+    return { node:call('vshard.storage.call', ...) }
+end
+
+t.test(
+    'call runs a function only for a bucket that is here, and writes only on a master',
+    function()
+        local cluster = Cluster.start({ replicasets = { 2, 1 } })
+        local here, elsewhere = probe.bucket(cluster.a1), probe.bucket(cluster.b1)
+        t.eq(call(cluster.a1, here, 'write', 'app.echo', { 1, 'two', 3 }), { true, 1, 'two', 3 })
+        t.eq(call(cluster.a1, here, 'read', 'app.echo', {}), { true })
+        t.eq(call(cluster.a2, here, 'read', 'app.whoami', {}), { true, 'a2' })
+
+        local err = call(cluster.a2, here, 'write', 'app.whoami', {})[2]
+        t.eq({ err.type, err.name, err.code }, { 'ShardingError', 'NON_MASTER', 2 })
+        for _, mode in ipairs({ 'read', 'write' }) do
+            err = call(cluster.a1, elsewhere, mode, 'app.put', { 1, elsewhere, 'x' })[2]
+            t.eq({ err.name, err.code, err.bucket_id }, { 'WRONG_BUCKET', 1, elsewhere })
+        end
+        t.eq(cluster.a1:call('app.get', 1), nil)
+    end
+)
+
+t.test('a call holds a reference to its bucket until it ends, however it ends', function()
+    local cluster = Cluster.start({ replicasets = { 1 } })
+    local seen = cluster.a1:exec(function()
+        local function references()
+            local bucket = vshard.storage.buckets_info(1)[1]
+            return { rw = bucket.ref_rw or 0, ro = bucket.ref_ro or 0 }
+        end
+        app.references = references
+        local seen = {}
+        seen.write = select(2, vshard.storage.call(1, 'write', 'app.references', {}))
+        seen.read = select(2, vshard.storage.call(1, 'read', 'app.references', {}))
+        for _, mode in ipairs({ 'read', 'write' }) do
+            assert(not vshard.storage.call(1, mode, 'error', { 'on purpose' }))
+            assert(not vshard.storage.call(1, mode, 'app.no_such_function', {}))
+            local caller =
+                require('fiber').create(vshard.storage.call, 1, mode, 'app.whoami', { 99 })
+            caller:set_joinable(true)
+            caller:cancel()
+            caller:join()
+        end
+        seen.after = references()
+        return seen
+    end)
+    t.eq(seen, {
+        write = { rw = 1, ro = 0 },
+        read = { rw = 0, ro = 1 },
+        after = { rw = 0, ro = 0 },
+    })
+end)
+
+t.test('buckets_discovery lists active and pinned buckets, whole or in pages', function()
+    local options = { replicasets = { 1 }, bootstrap = false, config = { bucket_count = 2500 } }
+    local node = Cluster.start(options).a1
+    t.ok(node:call('vshard.storage.bucket_force_create', 1, 7))
+    t.ok(node:call('vshard.storage.bucket_force_create', 9, 2492))
+    t.ok(node:call('vshard.storage.bucket_pin', 7))
+    local expected = {}
+    for id = 1, 2500 do
+        expected[#expected + 1] = id ~= 8 and id or nil
+    end
+
+    local whole = node:call('vshard.storage.buckets_discovery')
+    table.sort(whole)
+    t.eq(whole, expected)
+
+    local paged, from = {}, 1
+    while from do
+        local page = node:call('vshard.storage.buckets_discovery', { from = from })
+        for _, id in ipairs(page.buckets) do
+            table.insert(paged, id)
+        end
+        from = page.next_from
+    end
+    t.eq(paged, expected)
+end)
