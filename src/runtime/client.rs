@@ -241,8 +241,9 @@ impl Client {
             self.receive().await?;
         }
         let reply = self.inbox.take()?.ok_or(ProtocolError::Malformed)?;
-        // An error that answers no request is about the connection: an on_connect trigger's.
-        if reply.sync == 0 && reply.error_code().is_some() {
+        // An error that answers no request is about the connection. That of an on_connect
+        // trigger carries whatever id the server's message last held.
+        if reply.error_code().is_some() && !(1..=self.last_sync).contains(&reply.sync) {
             let text = format!("refused the connection: {}", error_text(&reply));
             return Err(Trouble::new(TroubleKind::Unreachable, text));
         }
