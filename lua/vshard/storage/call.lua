@@ -8,7 +8,7 @@ local state = require('vshard.storage.state')
 
 local access, reads, writes = buckets.access, buckets.reads, buckets.writes
 local READ, WRITE = buckets.READ, buckets.WRITE
-local find_function = require('box.internal').call_loadproc
+local find_function = (package.loaded['box.internal'] or box.internal).call_loadproc
 local box, pcall, type, unpack = box, pcall, type, unpack
 
 -- Where a tuple can travel with its format, callers still expect a plain array.
