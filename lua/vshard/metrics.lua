@@ -122,7 +122,7 @@ end)
 ---@return any, table<string, string>?
 local function storage(part)
     local state = package.loaded['vshard.storage.state']
-    if state and state.config and box.space._bucket then
+    if state and state.is_configured then
         return require('vshard.storage.' .. part), { replicaset = state.replicaset.id }
     end
 end

@@ -43,7 +43,7 @@ pub struct Info {
 
 #[derive(Debug, Deserialize)]
 pub struct Extended {
-    term: u64,
+    pub term: u64,
     pub bucket_count: u32,
     pub highest_bucket: Option<u32>,
 }

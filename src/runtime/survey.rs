@@ -88,10 +88,12 @@ pub async fn survey(config: &Config, timeout: Duration) -> Survey {
         let outlines = outlines.clone();
         async move {
             let (mut client, info) = greet(&endpoint).await?;
-            if info.extended.is_none() {
+            let Some(extended) = &info.extended else {
                 return upstream_report(&mut client, info.is_master, share).await;
-            }
+            };
             let mut report: Report = client.call(SERVICE, report_args("state", Value::Nil)).await?;
+            (report.is_master, report.term, report.lag) =
+                (info.is_master, extended.term, info.lag());
             if report.config_digest.as_ref().is_some_and(|d| !lock(&outlines).contains_key(d)) {
                 let outline: Outline =
                     client.call(SERVICE, report_args("config", Value::Nil)).await?;

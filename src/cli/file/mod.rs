@@ -63,6 +63,15 @@ fn line_of(text: &str, offset: usize) -> usize {
     text[..offset].matches('\n').count() + 1
 }
 
+fn read_json(text: &str) -> Result<Value, Remark> {
+    serde_json::from_str(text).map_err(|error| {
+        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
+        let hint = if rest.starts_with(['/', '#']) { "; JSON has no comments" } else { "" };
+        Remark::new("", format!("is not JSON: {error}{hint}"))
+    })
+}
+
 /// Which of two values would count depends on the reader, so neither does.
 fn check_keys(value: &Value, path: &str) -> Result<(), Remark> {
     let mut seen = HashSet::new();
@@ -104,18 +113,23 @@ impl Source {
         let mut warnings = Vec::new();
         let tree = match format {
             // Lua's strings and comments are bytes, in any encoding.
-            Format::Lua if is_mangled => lua::read(bytes.clone(), self.variables.clone())?,
-            Format::Lua => lua::read(text.as_bytes().to_vec(), self.variables.clone())?,
+            Format::Lua if is_mangled => lua::read(bytes.clone(), self.variables.clone()),
+            Format::Lua => lua::read(text.as_bytes().to_vec(), self.variables.clone()),
             _ if is_mangled => {
                 let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
-                return Err(
-                    at_line(line_of(&text, offset), "is not UTF-8; save it as UTF-8").into()
-                );
+                Err(at_line(line_of(&text, offset), "is not UTF-8; save it as UTF-8"))
             }
-            Format::Json => serde_json::from_str(&text)
-                .map_err(|error| Remark::new("", format!("is not JSON: {error}")))?,
-            Format::Yaml => yaml::read(&text, &mut warnings)?,
+            Format::Json => read_json(&text),
+            Format::Yaml => yaml::read(&text, &mut warnings),
         };
+        let tree = tree.map_err(|problem| {
+            // Text pasted from a web page has them, and no editor shows them.
+            let odd_space = text.find('\u{a0}').map(|offset| {
+                at_line(line_of(&text, offset), "has a no-break space in place of a space")
+            });
+            let warnings = odd_space.into_iter().collect();
+            LoadError::Invalid(ConfigError { problems: vec![problem], warnings })
+        })?;
         check_keys(&tree, "")?;
         let mut checked = match declarative::is_cluster_config(&tree) {
             true => declarative::parse(&tree),

@@ -106,6 +106,8 @@ t.test('a file that is broken or ambiguous is refused with the place', function(
         },
         { 'c.json', '{"a": 1, "a": 2}', 'a: is given twice' },
         { 'c.json', '{\n"a": 1,\n}', 'at line 3' },
+        { 'c.json', '{\n"a": 1 // one\n}', 'line 2 column 8; JSON has no comments' },
+        { 'c.yaml', 'a:\xc2\xa01\nb: 2\n', 'line 1: has a no-break space' },
         { 'c.lua', "\nreturn { uri = 'u:hunter2-secret@h:1\n}", 'line 2: unfinished string' },
         { 'c.lua', 'local config = {}', 'returns nothing' },
     }) do
