@@ -150,8 +150,8 @@ impl Audit {
                 format!("{} of bucket {bucket} in '{space}'", counted(*rows, "row"))
             });
             let message = format!("{id} has rows of buckets that it does not own: {}", list(each));
-            let advice = "No routed call sees them. Write those that you need through a router, \
-                          delete them here, and find the code that wrote them.";
+            let advice = "Routers look for them elsewhere. Write those that you need through a \
+                          router, delete them here, and find the code that wrote them.";
             alerts.push(Alert::new(Name::StrayRows, message, advice).at(id));
         }
         alerts

@@ -256,6 +256,7 @@ pub fn removal(scene: &Scene, shard: &Shard, alerts: &[Alert]) -> Option<Removal
         }
         // An instance that still gives it a weight could send buckets back.
         _ if has_alert(Name::ConfigDrift) => Some("configs differ".to_owned()),
+        _ if has_alert(Name::MultipleMasters) => Some("a replicaset has two masters".to_owned()),
         _ if has_alert(Name::WrongBucketTotal) => Some("buckets are unaccounted for".to_owned()),
         // Recovery elsewhere may need to ask it how a transfer ended.
         _ => scene.shards.iter().find_map(|other| match records(other) {

@@ -207,6 +207,9 @@ pub fn parse(tree: &Value) -> Result<Parsed, ConfigError> {
     derivation.relocate(&mut problems);
     derivation.relocate(&mut warnings);
     problems.append(&mut derivation.problems);
+    if !tree["conditional"].is_nil() {
+        warnings.push(Remark::new("conditional", "is not read, since it depends on the version"));
+    }
     match parsed {
         Some(parsed) if problems.is_empty() => Ok(Parsed { warnings, ..parsed }),
         _ => Err(ConfigError { problems, warnings }),

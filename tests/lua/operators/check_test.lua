@@ -136,6 +136,11 @@ t.test('variables of a Tarantool 3 config are filled in', function()
     t.contains(refusal('c.yaml', text), '$RUN_DIR: it is not set')
 end)
 
+t.test('conditional sections of a Tarantool 3 config are not skipped in silence', function()
+    local text = sample('declarative.yaml') .. 'conditional: [{if: tarantool_version > 3.0.0}]\n'
+    t.eq(check('c.yaml', text).warnings[1].path, 'conditional')
+end)
+
 t.test('a Lua config cannot reach the system', function()
     local target = fio.dirname(command.file('keep', '')) .. '/written'
     for _, code in ipairs({
@@ -221,4 +226,15 @@ t.test('--watch goes on printing until its reader leaves', function()
     t.eq(select(2, output:gsub('"bucket_count":3000[^\n]*\n', '')), 3, output)
     t.lacks(output, 'panicked')
     t.eq(code, 0)
+end)
+
+t.test("none of the command's crates is in the module", function()
+    local file = assert(io.open(paths.root .. '/build/5.1/vshard/native.so', 'rb'))
+    local module = file:read('*a')
+    file:close()
+    -- A crate leaves the paths of its sources in whatever links it.
+    t.ok(module:find('/tokio-1', 1, true))
+    for _, crate in ipairs({ 'clap_builder', 'console', 'encoding_rs', 'indicatif', 'saphyr' }) do
+        t.ok(not module:find('/' .. crate .. '-', 1, true), crate)
+    end
 end)

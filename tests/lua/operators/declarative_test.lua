@@ -1,0 +1,68 @@
+-- The command on a cluster that Tarantool 3 runs from the same file.
+
+local Cluster = require('harness.cluster')
+local command = require('operators.command')
+local fio = require('fio')
+local paths = require('harness.paths')
+local process = require('harness.process')
+local t = require('harness.test')
+
+local TEMPLATE = [[
+credentials:
+  users:
+    storage: {password: PASSWORD, roles: [sharding]}
+iproto:
+  advertise:
+    sharding: {login: storage}
+feedback: {enabled: false}
+sharding:
+  bucket_count: 30
+  rebalancer_disbalance_threshold: 3
+groups:
+  storages:
+    sharding: {roles: [storage]}
+    replicasets:
+      east:
+        instances:
+          east1: {iproto: {listen: [{uri: 'EAST'}]}}
+      west:
+        sharding: {roles: [storage, rebalancer], lock: false}
+        instances:
+          west1: {iproto: {listen: [{uri: 'WEST'}]}}
+]]
+
+t.test('the command derives from a cluster config what Tarantool does', function()
+    if not pcall(require, 'config') then
+        t.skip('this Tarantool has no cluster config')
+    end
+    local words = {
+        PASSWORD = Cluster.PASSWORD,
+        EAST = Cluster.free_address(),
+        WEST = Cluster.free_address(),
+    }
+    local text = TEMPLATE:gsub('%u+', words)
+    local file = command.file('cluster.yaml', text)
+    for _, name in ipairs({ 'east1', 'west1' }) do
+        local handle = process.spawn(
+            { paths.tarantool, '--name', name, '--config', file },
+            fio.dirname(file),
+            '>>' .. name .. '.log 2>&1',
+            { env = paths.environment('ours') }
+        )
+        t.defer(function()
+            handle:kill()
+            process.wait(handle, 30)
+            handle:close()
+        end)
+    end
+    t.wait('both storages', function()
+        local status = command.json({ 'status', file })
+        t.eq(command.alert_names(status), { 'NOT_BOOTSTRAPPED' })
+        t.eq(status.rebalancer.running_on, { 'west1' })
+        return true
+    end)
+    command.explains(command.file('edited.yaml', (text:gsub('lock: false', 'lock: true'))), {
+        'CONFIG_DRIFT: the config on east1, west1 differs: sharding.west.lock is false, not true',
+    })
+    t.eq(#command.json({ 'doctor', file, '--stuck-after', '0.01' }).findings.lost, 30)
+end)
