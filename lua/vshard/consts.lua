@@ -8,6 +8,9 @@ for status in pairs(native.statuses) do
     BUCKET[status:upper()] = status
 end
 
+-- Cartridge fills its own config from these.
+local defaults = native.parse_config({ sharding = {} }, tonumber).options
+
 return {
     -- The upstream release that this one stands in for. Tarantool 3 checks it.
     VERSION = '0.1.42',
@@ -17,6 +20,15 @@ return {
     BUCKET_EVENT = { GC = 'bucket_data_gc_txn', RECV = 'bucket_data_recv_txn' },
     STATUS = { GREEN = 0, YELLOW = 1, ORANGE = 2, RED = 3 },
     STATIC_ROUTER_NAME = '_static_router',
+
+    DEFAULT_BUCKET_COUNT = defaults.bucket_count,
+    DEFAULT_FAILOVER_PING_TIMEOUT = defaults.failover.ping_timeout,
+    DEFAULT_REBALANCER_DISBALANCE_THRESHOLD = defaults.rebalancer_disbalance_threshold,
+    DEFAULT_REBALANCER_MAX_RECEIVING = defaults.rebalancer_max_receiving,
+    DEFAULT_REBALANCER_MAX_SENDING = defaults.rebalancer_max_sending,
+    DEFAULT_SCHED_MOVE_QUOTA = defaults.sched_move_quota,
+    DEFAULT_SCHED_REF_QUOTA = defaults.sched_ref_quota,
+    DEFAULT_SYNC_TIMEOUT = defaults.sync_timeout,
 
     -- Rows in one transaction of a transfer, and buckets in one page of discovery.
     BUCKET_CHUNK_SIZE = 1000,

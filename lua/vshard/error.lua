@@ -193,11 +193,14 @@ function errors.from_string(text)
         local is_whole = type(err.type) == 'string' and type(err.message) == 'string'
         return is_whole and type(err.code) == 'number' and errors.make(err) or nil
     end
+    return nil
 end
 
+---@param reason? string What was being waited for.
 ---@return vshard.Error
-function errors.timeout()
-    return errors.make(host.client_error(TIMEOUT))
+function errors.timeout(reason)
+    local err = errors.make(host.client_error(TIMEOUT))
+    return reason and errors.because(err, reason) or err
 end
 
 ---@param text string

@@ -34,6 +34,7 @@ local native = require('vshard.native')
 ---@field attempts? integer
 ---@field tried? table<vshard.Instance, true>
 ---@field link? vshard.Link The one that carried the last attempt.
+---@field outcome? string How that ended.
 
 local ACCESS_DENIED, NO_SUCH_PROC = 42, 33
 
@@ -218,7 +219,7 @@ function call.perform(replicaset, request, link, outcome, value)
             outcome, value = attempt(link, request)
         end
         ---@cast link vshard.Link
-        request.link = link
+        request.link, request.outcome = link, outcome
         local earlier = err
         failure, err = classify(request, link, outcome, value)
         if not failure then

@@ -47,8 +47,11 @@ end
 local function outage(replicaset, request, instance)
     if instance then
         return errors.no_connection('Instance ' .. instance:describe_outage())
-    elseif request.is_write then
+    elseif request.is_write or not (request.is_internal or replicaset.master) then
         return replicaset:missing_master()
+    elseif not request.is_internal then
+        local text = 'Replicaset %s is out of reach: %s'
+        return errors.no_connection(text:format(replicaset.id, replicaset:describe()))
     end
     local err = errors.new('UNREACHABLE_REPLICASET', replicaset.id, request.bucket)
     return errors.because(err, replicaset:describe())

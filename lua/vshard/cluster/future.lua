@@ -39,6 +39,21 @@ function Future.error_of(link, outcome, value)
     return errors.no_connection(('Instance %s %s'):format(link.instance.label, value))
 end
 
+---A routed call's future gives error tables. Any other gives `box.error` objects, as `net.box` does.
+---@private
+---@param outcome vshard.Outcome|false
+---@param value? any
+---@return any
+function Future:failure(outcome, value)
+    if self.unwrap or not host.is_tarantool then
+        return Future.error_of(self.link, outcome, value)
+    elseif host.is_box_error(value) then
+        return value
+    end
+    local err = Future.error_of(self.link, outcome, value)
+    return host.client_error(err.code, err.message)
+end
+
 ---@return boolean
 function Future:is_ready()
     return self.outcome ~= false
@@ -48,9 +63,9 @@ end
 ---@return any, any
 function Future:result()
     if not self.outcome then
-        return nil, errors.make('Response is not ready')
+        return nil, self:failure('raised', 'Response is not ready')
     elseif self.outcome ~= 'values' then
-        return nil, Future.error_of(self.link, self.outcome, self.value)
+        return nil, self:failure(self.outcome, self.value)
     elseif self.unwrap then
         return self.unwrap(self.value)
     end
@@ -62,10 +77,11 @@ end
 ---@param seen number
 ---@return boolean
 function Future:await(timeout, seen)
-    if not host.is_null(timeout) and (type(timeout) ~= 'number' or timeout < 0) then
+    timeout = host.lower(timeout) or host.FOREVER
+    if type(timeout) ~= 'number' or (timeout < 0 and not self.unwrap) then
         error('Usage: future:wait_result(timeout), with a timeout of 0 or more', 3)
     end
-    local deadline = host.clock() + math.min(host.lower(timeout) or host.FOREVER, host.FOREVER)
+    local deadline = host.clock() + math.min(timeout, host.FOREVER)
     while not self.outcome and #self.pushes <= seen do
         host.check_cancelled()
         if not self.cond:wait(math.max(deadline - host.clock(), 0)) then
@@ -80,7 +96,7 @@ end
 ---@return any, any
 function Future:wait_result(timeout)
     if not self:await(timeout, math.huge) then
-        return nil, errors.timeout()
+        return nil, self:failure('timed_out')
     end
     return self:result()
 end
@@ -102,7 +118,7 @@ function Future:pairs(timeout)
         if host.is_null(index) or (self.outcome and index > #self.pushes) then
             return nil
         elseif not self:await(timeout, index) then
-            return host.NULL, errors.timeout()
+            return host.NULL, self:failure('timed_out')
         elseif self.pushes[index + 1] then
             return index + 1, self.pushes[index + 1][1]
         end

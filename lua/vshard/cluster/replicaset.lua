@@ -20,6 +20,7 @@ local RECONNECT_PAUSE = 0.05
 ---@field readers vshard.Instance[] The connected instances, in the order to try them.
 ---@field healthy_readers integer How many of those, from the first, are in good health.
 ---@field best_reader? vshard.Instance
+---@field reader? vshard.Instance The first reader, or while there is none the last that was.
 ---@field write_link vshard.Link|false The open link to the master.
 ---@field read_link vshard.Link|false The open link to the first reader.
 ---@field turn integer Rotates balanced reads.
@@ -148,6 +149,9 @@ end
 ---Brings the shortcuts of the fast path up to date, and wakes the calls that wait.
 function Replicaset:refresh()
     self.write_link, self.read_link = open_link(self.master), open_link(self.readers[1])
+    self.reader = self.readers[1]
+        or self.reader and not self.reader.is_removed and self.reader
+        or nil
     self.changed:broadcast()
 end
 

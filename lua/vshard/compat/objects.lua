@@ -52,7 +52,11 @@ local function reader(how)
     return function(replicaset, _, func, args, opts)
         local request = call.request(func, args, opts, consts.CALL_TIMEOUT_MAX)
         request.prefers_replica, request.is_balanced = how.prefers_replica, how.is_balanced
-        return results_of(try(replicaset, request))
+        local outcome, value = try(replicaset, request)
+        if not outcome and request.outcome == 'raised' and not errors.name_of(value) then
+            return nil, value, nil
+        end
+        return results_of(outcome, value)
     end
 end
 
@@ -71,12 +75,16 @@ function replicaset_methods.callrw(replicaset, _, func, args, opts)
     local request =
         call.request(func, args, opts, master and master.network_timeout or SEARCH_TIMEOUT)
     request.is_write = true
-    local first, second, third = results_of(try(replicaset, request))
+    local outcome, value = try(replicaset, request)
+    local first, second, third = results_of(outcome, value)
     if master and not (type(opts) == 'table' and (opts.timeout or opts.is_async)) then
         local has_timed_out = first == nil and host.clock() >= request.deadline
         local timeout = master.network_timeout * (has_timed_out and 2 or 0.95)
         master.network_timeout =
             math.max(math.min(timeout, consts.CALL_TIMEOUT_MAX), consts.CALL_TIMEOUT_MIN)
+    end
+    if not outcome and errors.name_of(value) == 'MISSING_MASTER' then
+        return nil, value
     end
     return first, second, third
 end
@@ -127,7 +135,7 @@ local function await_link(replicaset, deadline, instance)
     elseif errors.name_of(err) then
         return nil, err
     end
-    return nil, errors.because(errors.timeout(), errors.describe(err))
+    return nil, errors.timeout(errors.describe(err))
 end
 
 ---@param replicaset vshard.Replicaset
@@ -194,7 +202,7 @@ local replicaset_fields = {
         return replicaset.master and object.replicas[replicaset.master.id]
     end,
     replica = function(replicaset, object)
-        return replicaset.readers[1] and object.replicas[replicaset.readers[1].id]
+        return replicaset.reader and object.replicas[replicaset.reader.id]
     end,
     bucket_count = function(replicaset)
         return replicaset.bucket_count

@@ -131,7 +131,7 @@ function info.router(router, opts)
             name = object.name,
             bucket = { [state] = replicaset.bucket_count },
             master = describe_instance(object, replicaset.master),
-            replica = describe_instance(object, replicaset.readers[1]),
+            replica = describe_instance(object, replicaset.reader),
             services = with_services and services_of(replicaset) or nil,
         }
         check_replicaset(replicaset, alert)

@@ -39,7 +39,7 @@ local function await_link(job, target)
     local request = { func = '', deadline = job.deadline, is_write = true }
     local link, err = choice.link(target.replicaset, request)
     if not link then
-        fail(err, target)
+        fail(errors.name_of(err) and err or errors.timeout(errors.describe(err)), target)
     end
     return link
 end
@@ -220,7 +220,8 @@ end
 ---@param bucket_ids table
 ---@return integer[], table?
 local function read_bucket_ids(router, bucket_ids)
-    local is_list = type(select(2, next(bucket_ids))) == 'number'
+    local _, sample = next(bucket_ids)
+    local is_list = type(sample) == 'number'
     local buckets, seen = {}, {}
     for key, value in pairs(bucket_ids) do
         local bucket = is_list and value or key

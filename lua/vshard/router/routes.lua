@@ -123,6 +123,7 @@ function Routes:obstacle(bucket, is_write)
     for _, replicaset in pairs(self.cluster.replicasets) do
         if replicaset.healthy_readers == 0 then
             local request = { func = '', deadline = 0, bucket = bucket, is_write = is_write }
+            request.is_internal = true
             local _, err = choice.link(replicaset, request)
             if err then
                 return err

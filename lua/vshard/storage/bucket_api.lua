@@ -17,7 +17,7 @@ local DEFAULT_REF_TIMEOUT = 300
 -- A bucket that is dropped by force waits this long for the calls that read it.
 local DROP_PATIENCE = 1
 
-local map_mt = { __serialize = 'map' }
+local map_mt = { __serialize = 'mapping' }
 
 ---@param is_right any
 ---@param usage string

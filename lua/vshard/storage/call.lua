@@ -49,7 +49,8 @@ local function invoke(name, args)
     end
     if not ok then
         box.rollback()
-        return false, errors.make(box.error.new(box.error.PROC_LUA, tostring(first)))
+        -- Tarantool 3 keeps the original error in the field `details`.
+        return false, errors.make(box.error.new(box.error.PROC_LUA, first))
     elseif is_tuple then
         return true, plain(first), plain(second), plain(third)
     end

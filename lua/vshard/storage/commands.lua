@@ -59,8 +59,9 @@ local commands = {
     end,
 }
 
--- Upstream's master overlooks what this one returns, so its refusals must be raised.
-local RAISES = { bucket_test_send = true, bucket_test_gc = true }
+-- Their callers overlook a `nil, err`, so their refusals must be raised.
+local RAISES =
+    { bucket_test_send = true, bucket_test_gc = true, create_replicaset_recovery_point = true }
 
 ---@param name string
 ---@param ok boolean

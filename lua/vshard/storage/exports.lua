@@ -61,14 +61,15 @@ end
 ---@param def table
 local function redefine(tuple, def)
     local grants = box.space._priv.index.object:select({ 'function', tuple.id })
-    local fields = tuple:tomap({ names_only = true })
-    fields.setuid = def.setuid and 1 or 0
-    fields.opts.takes_raw_args = def.takes_raw_args
+    local opts = tuple.opts
+    opts.takes_raw_args = def.takes_raw_args
     for _, grant in ipairs(grants) do
         box.space._priv:delete({ grant.grantee, grant.object_type, grant.object_id })
     end
     box.space._func:delete(tuple.id)
-    box.space._func:insert(box.space._func:frommap(fields))
+    box.space._func:insert(
+        tuple:update({ { '=', 'setuid', def.setuid and 1 or 0 }, { '=', 'opts', opts } })
+    )
     for _, grant in ipairs(grants) do
         box.space._priv:insert(grant)
     end
