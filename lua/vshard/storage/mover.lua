@@ -23,6 +23,7 @@ local FAILURE_MEMORY = 15
 local CANDIDATES = 100
 
 ---@class vshard.Setback What has gone wrong lately with one destination.
+---@field is_queued boolean The destination is only busy with other sources.
 ---@field failures integer
 ---@field retry_at number
 ---@field failed_at number
@@ -135,6 +136,7 @@ local function note_failure(destination, err, held)
     local pause = doubled(FIRST_BACKOFF, is_crowded and 0 or failures - 1, LONGEST_BACKOFF)
     private.setbacks[destination] = {
         failures = failures,
+        is_queued = name == 'TOO_MANY_RECEIVING',
         retry_at = host.clock() + pause,
         failed_at = host.clock(),
         text = ('replicaset %s cannot send to %s: %s'):format(
@@ -217,7 +219,8 @@ end
 ---@return string?
 function mover.blocker()
     for id, setback in pairs(private.setbacks) do
-        if private.routes[id] or host.clock() < setback.failed_at + FAILURE_MEMORY then
+        local is_current = private.routes[id] or host.clock() < setback.failed_at + FAILURE_MEMORY
+        if is_current and not setback.is_queued then
             return setback.text
         end
     end

@@ -22,6 +22,8 @@ local UPSTREAM_PATIENCE = 30
 local UPSTREAM_ROUTE_BUCKETS = 30
 -- Nothing announces a bucket that was unpinned or sent by hand.
 local IDLE_PAUSE = 30
+-- Where pins alone keep buckets in a replicaset, someone is likely to be waiting on them.
+local PINNED_PAUSE = 2
 
 local private = require('vshard.reload').keep('storage.rebalancer', {
     ---@type table<vshard.Replicaset, true> Our sources that may still hold routes.
@@ -142,9 +144,10 @@ local function step(service)
     elseif next(failures) then
         return nil, describe_failure(next(failures))
     end
-    local total, is_busy, blocker = 0, false, nil
+    local total, is_busy, is_held, blocker = 0, false, false, nil
     for _, load in pairs(loads) do
         total, is_busy = total + load.buckets, is_busy or load.is_busy
+        is_held = is_held or load.pinned > 0 and load.pinned == load.buckets
         blocker = blocker or host.lower(load.blocker)
     end
     if is_busy then
@@ -161,7 +164,7 @@ local function step(service)
     local plan = config.native:plan(loads)
     private.ideal, private.sources, private.odd_total = plan.ideal, {}, nil
     if not plan.moves[1] then
-        return IDLE_PAUSE
+        return is_held and PINNED_PAUSE or IDLE_PAUSE
     end
     service.activity = 'handing out routes'
     local id, err = hand_out(plan, loads)
