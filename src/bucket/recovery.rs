@@ -173,3 +173,67 @@ fn by_witness(record: &Record, witness: &Testimony) -> Option<Verdict> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(status: Status, generation: u64) -> Record {
+        Record { status, destination: Some("peer".into()), generation }
+    }
+
+    fn says(replicaset: &str, record: Option<(Status, u64)>) -> Testimony {
+        Testimony {
+            replicaset: replicaset.into(),
+            record: record.map(|(status, generation)| Record {
+                status,
+                destination: None,
+                generation,
+            }),
+            is_busy: false,
+            is_unreplicated: false,
+            deleted_generation: 0,
+            is_unknown: false,
+            knows_more: false,
+        }
+    }
+
+    /// What a record of generation 1 becomes when all is heard, or `None` if it must wait.
+    fn fate(status: Status, peer: Testimony, witness: Testimony) -> Option<Status> {
+        let evidence = Evidence { peer: Some(peer), surveys: vec![vec![witness]; EMPTY_SURVEYS] };
+        match judge(&"own".into(), &record(status, 1), &evidence) {
+            Verdict::Become { status, .. } => Some(status),
+            Verdict::Wait { .. } => None,
+            verdict => panic!("{verdict:?} asks for what was given"),
+        }
+    }
+
+    #[test]
+    fn a_bucket_that_was_sent_on_is_not_revived_at_its_source() {
+        let (peer, nobody) = (says("peer", None), says("third", None));
+        assert_eq!(fate(Sending, peer.clone(), says("third", Some((Active, 2)))), Some(Sent));
+        let forgetful = Testimony { deleted_generation: 2, ..peer.clone() };
+        assert_eq!(fate(Sending, forgetful, nobody.clone()), Some(Sent));
+        assert_eq!(fate(Sending, peer, nobody), Some(Active));
+    }
+
+    #[test]
+    fn finding_no_owner_proves_nothing_while_the_config_is_behind() {
+        let (peer, nobody) = (says("peer", None), says("third", None));
+        let wiser = Testimony { knows_more: true, ..nobody.clone() };
+        assert_eq!(fate(Sending, peer.clone(), wiser), None);
+        let stranger = Testimony { is_unknown: true, ..peer.clone() };
+        assert_eq!(fate(Receiving, stranger, nobody.clone()), None);
+        assert_eq!(fate(Receiving, peer, nobody), Some(Active));
+    }
+
+    #[test]
+    fn a_source_keeps_its_rows_until_all_of_the_owners_replicas_own_the_bucket() {
+        let (owner, nobody) = (says("peer", Some((Active, 1))), says("third", None));
+        let alone = Testimony { is_unreplicated: true, ..owner.clone() };
+        assert_eq!(fate(Sending, alone.clone(), nobody.clone()), None);
+        assert_eq!(fate(Sent, alone, nobody.clone()), None);
+        assert_eq!(fate(Sent, says("peer", None), nobody.clone()), None);
+        assert_eq!(fate(Sent, owner, nobody), Some(Garbage));
+    }
+}

@@ -17,8 +17,10 @@ pub enum Bug {
     SealedCopyDiscarded,
     /// A new master deals with buckets at once.
     NoCatchUp,
-    /// A former master tells its vclock while its part in a transfer is on its way to the disk.
-    VclockBeforeCommit,
+    /// A former master tells its vclock while a change of `_bucket` is on its way to the disk.
+    RecordsInFlightIgnored,
+    /// The same for the rows that it was receiving or collecting.
+    RowsInFlightIgnored,
     /// Recovery is not told that a transfer is still running.
     NeverBusy,
     /// Recovery believes a peer that has no record, and asks no one else.
@@ -34,7 +36,7 @@ pub enum Bug {
 }
 
 /// Each bug, and the harm that it must be seen to do.
-pub const PLANTED: [(Bug, Invariant); 15] = [
+pub const PLANTED: &[(Bug, Invariant)] = &[
     (Bug::NoSettling, Invariant::AcceptedChanges),
     (Bug::SourceIgnoresReplicas, Invariant::OneOwner),
     (Bug::DestinationIgnoresReplicas, Invariant::NoRowLost),
@@ -42,12 +44,17 @@ pub const PLANTED: [(Bug, Invariant); 15] = [
     (Bug::ActivateBeforeSent, Invariant::OneOwner),
     (Bug::SealedCopyDiscarded, Invariant::BucketsSettle),
     (Bug::NoCatchUp, Invariant::OneOwner),
-    (Bug::VclockBeforeCommit, Invariant::AcceptedChanges),
+    (Bug::RecordsInFlightIgnored, Invariant::AcceptedChanges),
     (Bug::NeverBusy, Invariant::BucketsSettle),
     (Bug::NoSurvey, Invariant::BucketsSettle),
-    (Bug::UnreplicatedOwnerTrusted, Invariant::BucketsSettle),
-    (Bug::StaleConfigTrusted, Invariant::OneOwner),
     (Bug::WritesRetriedLikeReads, Invariant::NoWriteTwice),
     (Bug::ResignationIgnored, Invariant::TrueMasters),
     (Bug::RebalancerNeverStops, Invariant::OneRebalancer),
+];
+
+/// These need coincidences that come once in thousands of runs.
+pub const SELDOM_HARMFUL: &[(Bug, Invariant)] = &[
+    (Bug::RowsInFlightIgnored, Invariant::NoRowLost),
+    (Bug::StaleConfigTrusted, Invariant::OneOwner),
+    (Bug::UnreplicatedOwnerTrusted, Invariant::BucketsSettle),
 ];

@@ -36,8 +36,10 @@ impl Host {
         let admitted: usize = storage.memory.intakes.values().map(|i| i.buckets.len()).sum();
         let is_known =
             |bucket: &BucketId| storage.status(*bucket).is_some() || storage.is_busy(*bucket);
-        if buckets.iter().any(is_known) || admitted + buckets.len() > most {
+        if buckets.iter().any(is_known) {
             return Err(Failure::Other);
+        } else if admitted + buckets.len() > most {
+            return Err(Failure::Unavailable);
         }
         let intake = Intake { buckets, receipt: Receipt::default(), source, reign, heard_at };
         storage.memory.intakes.insert(id, intake);
@@ -82,7 +84,7 @@ impl Host {
                 Some(Record { status: Status::Receiving, destination, generation }),
             )
         });
-        self.change_records(intake.reign, changes.collect()).await
+        self.change(intake.reign, changes.collect()).await
     }
 
     pub async fn store(&self, id: u64, chunk: Vec<(BucketId, Row)>) -> Result<(), Failure> {

@@ -17,6 +17,10 @@ pub enum Fault {
     MasterSwitch,
     /// An instance never comes back, and is taken out of the config.
     InstanceLost,
+    /// A replica stops applying changes, and a little later is made master.
+    LaggardPromoted,
+    /// The same, and the former master is lost.
+    LaggardInherits,
     NewWeight,
     NewLock,
     NewReplicaset,
@@ -28,7 +32,7 @@ pub enum Fault {
 
 use Fault::*;
 
-pub const ALL: [Fault; 14] = [
+pub const ALL: [Fault; 16] = [
     LostConnection,
     Partition,
     Isolation,
@@ -37,6 +41,8 @@ pub const ALL: [Fault; 14] = [
     LaggingReplica,
     MasterSwitch,
     InstanceLost,
+    LaggardPromoted,
+    LaggardInherits,
     NewWeight,
     NewLock,
     NewReplicaset,
@@ -107,7 +113,7 @@ impl Host {
     /// `None` if the fault cannot happen there now.
     fn inflict(&self, fault: Fault, r: usize) -> Option<()> {
         let (edition, leader) = (self.edition(), self.world().leaders[r]);
-        let members = || edition.members[r].iter().copied();
+        let members = || edition.members[r].clone().into_iter();
         let victim = self.choose(members().chain([leader; 2]))?;
         let heir = self.choose(members().filter(|&member| member != victim));
         let peer = self.world().rng.usize(..self.id);
@@ -143,6 +149,19 @@ impl Host {
             LaggingReplica => self.at(heir?).storage().lagging_until = end,
             MasterSwitch => self.promote(heir?),
             InstanceLost => self.lose(victim, heir?),
+            LaggardPromoted | LaggardInherits => {
+                let heir = heir.filter(|_| victim == leader)?;
+                self.at(heir).storage().lagging_until = end;
+                let delay = self.world().rng.u64(..=duration.min(100 * MS));
+                self.after(delay, move |operator| {
+                    let is_unchanged = operator.edition().members[r] == edition.members[r];
+                    if is_unchanged && fault == LaggardInherits {
+                        operator.lose(victim, heir);
+                    } else if is_unchanged {
+                        operator.promote(heir);
+                    }
+                });
+            }
             NewWeight => {
                 let has_weight =
                     |other: usize| edition.config.sharding[&replicaset_id(other)].weight > 0.0;
@@ -233,7 +252,7 @@ impl Host {
         if let (Some(bucket), Some(destination)) = (self.any_bucket(), destination)
             && self.storage().may_send(bucket)
         {
-            self.send(vec![bucket], destination).await;
+            _ = self.send(vec![bucket], destination).await;
         }
     }
 }

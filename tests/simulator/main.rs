@@ -22,7 +22,8 @@ mod source;
 mod storage;
 mod world;
 
-use invariants::Counts;
+use bugs::Bug;
+use invariants::{Counts, Invariant};
 use scale::Job;
 
 fn setting(name: &str) -> Option<u64> {
@@ -51,6 +52,12 @@ fn every_seed_keeps_every_invariant() {
     println!("seeds {seeds:?}");
     counts.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
     assert_eq!(failures, 0, "seeds that break an invariant");
+    if seeds.count() >= 1000 {
+        let faults = faults::ALL.map(|fault| format!("faults: {fault:?}"));
+        for what in faults.iter().map(String::as_str).chain(["buckets moved", "writes"]) {
+            assert!(counts.contains_key(what), "no run had {what}");
+        }
+    }
 }
 
 #[test]
@@ -65,20 +72,27 @@ fn a_seed_replays_the_same_run() {
     }
 }
 
-#[test]
-fn every_planted_bug_is_caught() {
-    let mut missed = Vec::new();
-    for (bug, harm) in bugs::PLANTED {
+fn assert_caught(bugs: &[(Bug, Invariant)], seeds: u64) {
+    for &(bug, harm) in bugs {
         let shows_harm = |seed: &u64| {
             let violation = scenario::run(*seed, Some(bug), false).violation;
             violation.is_some_and(|violation| violation.invariant == harm)
         };
-        match (0..20_000).find(shows_harm) {
-            Some(seed) => println!("{bug:?} breaks {harm:?} at seed {seed}"),
-            None => missed.push(bug),
-        }
+        let seed = (0..seeds).find(shows_harm).unwrap_or_else(|| panic!("{bug:?} is missed"));
+        assert_eq!(scenario::run(seed, None, false).violation, None, "{bug:?} is not the cause");
+        println!("{bug:?} breaks {harm:?} at seed {seed}");
     }
-    assert_eq!(missed, []);
+}
+
+#[test]
+fn every_planted_bug_is_caught() {
+    assert_caught(bugs::PLANTED, 20_000);
+}
+
+#[test]
+#[ignore = "it takes minutes: docs/testing.md has the command"]
+fn a_long_search_catches_the_bugs_that_seldom_do_harm() {
+    assert_caught(bugs::SELDOM_HARMFUL, 1_000_000);
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! Calls between hosts. As over TCP, a partition delays messages and only a reset loses them.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use vshard::routing::retry::Failure;
 
-use crate::scheduler::{Host, HostId, TaskId, Time};
+use crate::scheduler::{FOREVER, Host, HostId, SECOND, TaskId, Time};
 use crate::world::World;
 
 #[derive(Default)]
@@ -89,19 +89,31 @@ impl Host {
         }
     }
 
-    /// Starts a call, and notifies this host once the cell holds its result.
-    pub fn call_later<T: 'static>(
+    /// Starts a call whose result nobody waits for.
+    pub fn tell(&self, to: HostId, handler: impl FnOnce(Host) + 'static) {
+        let handler = async |host| {
+            handler(host);
+            Ok(())
+        };
+        self.spawn(async move |caller| _ = caller.call(to, SECOND, handler).await);
+    }
+
+    /// Runs the jobs at once, and returns their results in the order in which they end.
+    pub async fn gather<T: 'static>(
         &self,
-        to: HostId,
-        timeout: Time,
-        handler: impl AsyncFnOnce(Host) -> Result<T, Failure> + 'static,
-    ) -> Rc<Cell<Option<Result<T, Failure>>>> {
-        let result = Rc::new(Cell::new(None));
-        let slot = result.clone();
-        self.spawn(async move |caller| {
-            slot.set(Some(caller.call(to, timeout, handler).await));
-            caller.notify();
-        });
-        result
+        jobs: impl IntoIterator<Item = impl AsyncFnOnce(Host) -> T + 'static>,
+    ) -> Vec<T> {
+        let (results, mut count) = (Rc::new(RefCell::new(Vec::new())), 0);
+        for job in jobs {
+            let results = results.clone();
+            self.spawn(async move |host| {
+                let result = job(host.clone()).await;
+                results.borrow_mut().push(result);
+                host.notify();
+            });
+            count += 1;
+        }
+        self.until(FOREVER, |_| results.borrow().len() == count).await;
+        results.take()
     }
 }

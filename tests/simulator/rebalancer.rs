@@ -7,18 +7,23 @@ use vshard::rebalancer::select::{Masters, deciding_replicasets, select};
 use vshard::routing::retry::Failure;
 
 use crate::bugs::Bug;
-use crate::scheduler::{FOREVER, Host, MS, SECOND, Time};
+use crate::scheduler::{Host, MS, Time};
 use crate::storage::{Storage, TIMEOUT};
 use crate::world::{World, instance_id, number, replicaset_id, trace};
 
-const BUSY_PAUSE: Time = 200 * MS;
-const IDLE_PAUSE: Time = 5 * SECOND;
+const RETRY_PAUSE: Time = 50 * MS;
+/// After this many failures in a row a route is given up, to be planned again.
+const MOST_FAILURES: u32 = 5;
 
 impl Storage {
+    fn is_moving(&self) -> bool {
+        let is_moving = |bucket: &u32| self.status(*bucket).is_some_and(Status::is_moving);
+        self.memory.has_routes || self.disk.unsettled.iter().any(is_moving)
+    }
+
     /// `None` while any bucket is on its way.
     pub fn load(&self) -> Option<Load> {
-        let is_moving = |bucket: &u32| self.status(*bucket).is_some_and(Status::is_moving);
-        if self.memory.has_routes || self.disk.unsettled.iter().any(is_moving) {
+        if self.is_moving() {
             return None;
         }
         let pinned = self.disk.records.values().filter(|r| r.status == Status::Pinned).count();
@@ -66,7 +71,11 @@ impl Host {
         let is_stopped = |world: &World| world.storages[self.id].memory.rebalancer != Some(serial);
         while !is_stopped(&self.world()) {
             let edition = self.edition().serial;
-            let pause = if self.is_balanced().await { IDLE_PAUSE } else { BUSY_PAUSE };
+            let pause = match self.is_balanced().await {
+                Ok(true) => self.world().idle_pause,
+                Ok(false) => 0,
+                Err(_) => 4 * RETRY_PAUSE,
+            };
             self.until(pause, |world| {
                 is_stopped(world) || world.editions[self.id].serial != edition
             })
@@ -75,52 +84,73 @@ impl Host {
     }
 
     /// One round: counts the buckets and, if they are out of balance, hands out routes.
-    async fn is_balanced(&self) -> bool {
+    async fn is_balanced(&self) -> Result<bool, Failure> {
         let edition = self.edition();
-        let asked = edition.replicasets().map(|r| {
-            let count = async |master: Host| {
-                master.reign()?;
-                master.storage().load().ok_or(Failure::Unavailable)
-            };
-            (r, self.master_of(r).map(|master| self.call_later(master, TIMEOUT, count)))
-        });
-        let mut loads = Loads::new();
-        for (r, answer) in asked.collect::<Vec<_>>() {
-            let Some(answer) = answer else { return false };
-            self.until(FOREVER, |_| answer.get().is_some()).await;
-            let Some(Ok(load)) = answer.get() else { return false };
-            loads.insert(replicaset_id(r), load);
-        }
-        let total: u32 = loads.values().map(|load| load.buckets).sum();
-        if total != edition.config.bucket_count || self.edition().serial != edition.serial {
-            return false;
+        let ask = |r| {
+            async move |host: Host| {
+                let master = host.master_of(r).ok_or(Failure::Unsent)?;
+                let load = host.call(master, 2 * TIMEOUT, Host::await_load).await?;
+                Ok(load.map(|load| (replicaset_id(r), load)))
+            }
+        };
+        let answers = self.gather(edition.replicasets().map(ask)).await;
+        let loads: Option<Loads> = answers.into_iter().collect::<Result<_, Failure>>()?;
+        let Some(loads) = loads.filter(|_| self.edition().serial == edition.serial) else {
+            return Ok(false);
+        };
+        if loads.values().map(|load| load.buckets).sum::<u32>() != edition.config.bucket_count {
+            return Err(Failure::Other);
         }
         let moves = plan(&edition.config, &loads).moves;
-        for moves in moves.chunk_by(|a, b| a.from == b.from) {
+        let hand_out = moves.chunk_by(|a, b| a.from == b.from).map(|moves| {
             let routes = moves.iter().map(|m| (number(m.to.as_str()), m.count)).collect();
-            if let Some(source) = self.master_of(number(moves[0].from.as_str())) {
-                self.call_later(source, TIMEOUT, async |source| source.take_routes(routes));
+            let (r, load) = (number(moves[0].from.as_str()), loads[&moves[0].from]);
+            async move |host: Host| {
+                let source = host.master_of(r).ok_or(Failure::Unsent)?;
+                host.call(source, TIMEOUT, async move |s| s.take_routes(routes, load)).await
             }
-        }
-        moves.is_empty()
+        });
+        self.gather(hand_out).await.into_iter().collect::<Result<(), _>>()?;
+        Ok(moves.is_empty())
     }
 
-    fn take_routes(&self, routes: Vec<(usize, u32)>) -> Result<(), Failure> {
+    /// Answers once nothing is moving here, or with `None` after a while.
+    async fn await_load(self) -> Result<Option<Load>, Failure> {
+        self.reign()?;
+        self.until(TIMEOUT, |world| !world.storages[self.id].is_moving()).await;
+        Ok(self.storage().load())
+    }
+
+    fn take_routes(&self, routes: Vec<(usize, u32)>, planned_from: Load) -> Result<(), Failure> {
         let (reign, edition) = (self.reign()?, self.edition());
-        if std::mem::replace(&mut self.storage().memory.has_routes, true) {
+        if self.storage().load() != Some(planned_from) {
             return Err(Failure::Unavailable);
         }
+        self.storage().memory.has_routes = true;
         self.spawn(async move |source| {
+            let holds =
+                || source.storage().rules(reign) && source.edition().serial == edition.serial;
             for (destination, mut count) in routes {
-                while source.storage().rules(reign) && source.edition().serial == edition.serial {
+                let mut failures = 0;
+                while holds() && failures < MOST_FAILURES {
                     let batch = source.pick_batch(count);
-                    count -= batch.len() as u32;
-                    if batch.is_empty() || !source.send(batch, destination).await {
+                    let size = batch.len() as u32;
+                    if size == 0 {
                         break;
+                    }
+                    match source.send(batch, destination).await {
+                        Ok(()) => (count, failures) = (count - size, 0),
+                        // The destination is taking all that it may from others.
+                        Err(Failure::Unavailable) => source.sleep(RETRY_PAUSE).await,
+                        Err(_) => {
+                            source.sleep(RETRY_PAUSE << failures).await;
+                            failures += 1;
+                        }
                     }
                 }
             }
             source.storage().memory.has_routes = false;
+            source.notify();
         });
         Ok(())
     }

@@ -56,8 +56,16 @@ impl Host {
         };
         let Some(record) = idle_record().filter(|r| !r.status.is_writable()) else { return Ok(()) };
         if record.status == Status::Garbage {
-            let changes = vec![Change::DeleteRows(bucket), Change::Record(bucket, None)];
-            return self.change_records(reign, changes).await;
+            let deletions: Vec<_> = self
+                .storage()
+                .disk
+                .rows_of(bucket)
+                .map(|row| Change::Delete(bucket, row))
+                .collect();
+            if !deletions.is_empty() {
+                self.change(reign, deletions).await?;
+            }
+            return self.change(reign, vec![Change::Record(bucket, None)]).await;
         }
         let verdict = self.try_case(bucket, &record).await?;
         trace!(self.world(), "host {} judges bucket {bucket}: {verdict:?}", self.id);
@@ -79,11 +87,11 @@ impl Host {
                 }
                 Verdict::Survey if self.has(Bug::NoSurvey) => evidence.surveys.push(Vec::new()),
                 Verdict::Survey => {
-                    let (edition, mut survey) = (self.edition(), Vec::new());
-                    for witness in edition.replicasets().filter(|&r| r != self.replicaset()) {
-                        survey.push(self.question(witness, bucket).await?);
-                    }
-                    evidence.surveys.push(survey);
+                    let edition = self.edition();
+                    let witnesses = edition.replicasets().filter(|&r| r != self.replicaset());
+                    let ask = |r| async move |asker: Host| asker.question(r, bucket).await;
+                    let survey = self.gather(witnesses.map(ask)).await;
+                    evidence.surveys.push(survey.into_iter().collect::<Result<_, _>>()?);
                 }
                 verdict => return Ok(verdict),
             }
@@ -97,27 +105,43 @@ impl Host {
         }
         let master = self.master_of(replicaset).ok_or(Failure::Unsent)?;
         let answer = self.call(master, TIMEOUT, async move |witness| {
-            witness.reign()?;
-            let knows_more = witness.edition().replicasets().any(|r| asker.members[r].is_empty());
-            Ok(Testimony { knows_more: knows_more && !trusts_config, ..witness.testify(bucket) })
+            Ok((witness.testify(bucket).await?, witness.edition()))
         });
-        let testimony = answer.await?;
+        let (mut testimony, theirs) = answer.await?;
+        testimony.knows_more =
+            !trusts_config && theirs.replicasets().any(|r| asker.members[r].is_empty());
         trace!(self.world(), "host {} hears of bucket {bucket}: {testimony:?}", self.id);
         Ok(testimony)
     }
 
-    fn testify(&self, bucket: BucketId) -> Testimony {
-        let world = self.world();
-        let storage = &world.storages[self.id];
-        let deleted = storage.memory.deleted.get(&bucket);
-        let deleted = deleted.filter(|(_, at)| world.scheduler.now < at + DELETIONS_REMEMBERED);
-        Testimony {
-            record: storage.disk.records.get(&bucket).cloned(),
-            is_busy: storage.is_busy(bucket) && world.bug != Some(Bug::NeverBusy),
-            is_unreplicated: !world.replicas_have(self.id, storage.disk.vclock)
-                && world.bug != Some(Bug::UnreplicatedOwnerTrusted),
-            deleted_generation: deleted.map_or(0, |(generation, _)| *generation),
-            ..nothing(self.replicaset())
+    /// Tells of the record as it was when the question came, after a short wait for replicas.
+    async fn testify(&self, bucket: BucketId) -> Result<Testimony, Failure> {
+        let (reign, now) = (self.reign()?, self.now());
+        let look = || {
+            let storage = self.storage();
+            (storage.visible_record(bucket).cloned(), storage.is_busy(bucket))
+        };
+        let (record, was_busy) = look();
+        let deleted_generation = {
+            let storage = self.storage();
+            let deleting = storage.disk.records.get(&bucket).filter(|_| record.is_none());
+            let deleted = storage.memory.deleted.get(&bucket);
+            let deleted = deleted.filter(|(_, at)| now < at + DELETIONS_REMEMBERED);
+            deleting.map(|record| record.generation).or(deleted.map(|(generation, _)| *generation))
+        };
+        let is_unreplicated = (record.is_some() || deleted_generation.is_some())
+            && !self.has(Bug::UnreplicatedOwnerTrusted)
+            && (!self.await_replicas(TIMEOUT / 2).await || was_busy);
+        if !self.storage().rules(reign) {
+            return Err(Failure::NotMaster);
         }
+        let is_busy = was_busy || look() != (record.clone(), false);
+        Ok(Testimony {
+            record,
+            is_busy: is_busy && !self.has(Bug::NeverBusy),
+            is_unreplicated,
+            deleted_generation: deleted_generation.unwrap_or(0),
+            ..nothing(self.replicaset())
+        })
     }
 }

@@ -22,7 +22,7 @@ pub enum Change {
     Write(BucketId, Row),
     /// A row that a transfer brought.
     Copy(BucketId, Row),
-    DeleteRows(BucketId),
+    Delete(BucketId, Row),
 }
 
 #[derive(Clone)]
@@ -58,7 +58,7 @@ impl World {
             Change::Write(bucket, row) | Change::Copy(bucket, row) => {
                 storage.disk.rows.insert((bucket, row));
             }
-            Change::DeleteRows(bucket) => storage.disk.rows.retain(|(of, _)| *of != bucket),
+            Change::Delete(bucket, row) => _ = storage.disk.rows.remove(&(bucket, row)),
             Change::Record(bucket, ref new) => {
                 let old = match new {
                     Some(record) => storage.disk.records.insert(bucket, record.clone()),
@@ -110,7 +110,7 @@ impl World {
 }
 
 impl Host {
-    /// Writes one transaction. Until it returns nobody sees it, and a crash loses it.
+    /// Writes one transaction. Until it returns it is in no vclock, and a crash loses it.
     pub async fn commit(&self, changes: Vec<Change>) {
         self.storage().memory.wal.push_back(changes);
         // The log keeps the order of submission, whoever wakes first.

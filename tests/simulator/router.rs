@@ -83,10 +83,7 @@ impl Host {
         let (instance, routers) = (self.id, self.world().router_hosts());
         for router in routers {
             if self.world().rng.u32(..4) > 0 {
-                self.call_later(router, SECOND, async move |router| {
-                    router.world().prompt_monitor(router.id, instance);
-                    Ok(())
-                });
+                self.tell(router, move |router| router.world().prompt_monitor(router.id, instance));
             }
         }
     }

@@ -51,7 +51,7 @@ fn shape(mut rng: Rng) -> World {
         longest: faults::DURATIONS[rng.usize(..3)],
     };
     let routers = rng.usize(1..=2);
-    World { faults, ..World::new(rng, config, all, routers) }
+    World { faults, idle_pause: 2 * SECOND, ..World::new(rng, config, all, routers) }
 }
 
 pub fn run(seed: u64, bug: Option<Bug>, is_traced: bool) -> World {

@@ -31,9 +31,9 @@ fn require(is_true: bool) -> Result<(), Failure> {
 }
 
 impl Host {
-    /// Returns whether every step succeeded.
-    pub async fn send(&self, buckets: Vec<BucketId>, destination: usize) -> bool {
-        let Ok(reign) = self.reign() else { return false };
+    /// Returns the failure of the first step that went wrong.
+    pub async fn send(&self, buckets: Vec<BucketId>, destination: usize) -> Result<(), Failure> {
+        let (reign, mut result) = (self.reign()?, Ok(()));
         self.storage().memory.outgoing.extend(&buckets);
         let mut transfer =
             Transfer::new(&replicaset_id(self.replicaset()), &replicaset_id(destination));
@@ -42,11 +42,12 @@ impl Host {
             Sending { source, reign, id, buckets, destination, receiver: None, tally };
         while let Some(step) = transfer.step() {
             let outcome = if step != Step::Abort && !self.storage().rules(reign) {
+                result = result.and(Err(Failure::NotMaster));
                 Outcome::Deposed
-            } else if sending.take(step).await.is_ok() {
-                Outcome::Done
             } else {
-                Outcome::Failed
+                let taken = sending.take(step).await;
+                result = result.and(taken);
+                if taken.is_ok() { Outcome::Done } else { Outcome::Failed }
             };
             let (id, buckets) = (self.id, &sending.buckets);
             trace!(
@@ -58,7 +59,7 @@ impl Host {
         self.storage().memory.outgoing.retain(|bucket| !sending.buckets.contains(bucket));
         self.notify();
         self.world().ledger.count_transfer(transfer.failed_at(), sending.buckets.len());
-        transfer.failed_at().is_none()
+        result
     }
 }
 

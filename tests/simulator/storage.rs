@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use vshard::bucket::BucketId;
-use vshard::bucket::state::{References, Status, check_change};
+use vshard::bucket::state::{Record, References, Status, check_change};
 use vshard::config::ReplicasetId;
 use vshard::routing::retry::Failure;
 
@@ -66,6 +66,15 @@ impl Storage {
         })
     }
 
+    /// The record as a reader finds it: memtx shows a change before it is committed.
+    pub fn visible_record(&self, bucket: BucketId) -> Option<&Record> {
+        let newest = self.memory.wal.iter().flatten().rev().find_map(|change| match change {
+            Change::Record(changing, record) if *changing == bucket => Some(record.as_ref()),
+            _ => None,
+        });
+        newest.unwrap_or(self.disk.records.get(&bucket))
+    }
+
     pub fn is_busy(&self, bucket: BucketId) -> bool {
         self.memory.outgoing.contains(&bucket)
             || self.memory.intakes.values().any(|intake| intake.buckets.contains(&bucket))
@@ -121,11 +130,15 @@ impl Host {
                 break;
             };
             let answer = self.call(peer, TIMEOUT, async |peer| {
-                let hides_changes = peer.has(Bug::VclockBeforeCommit);
-                let storage = peer.storage();
+                let bug = peer.world().bug;
+                let counts = |change: &Change| match change {
+                    Change::Write(..) => false,
+                    Change::Record(..) => bug != Some(Bug::RecordsInFlightIgnored),
+                    Change::Copy(..) | Change::Delete(..) => bug != Some(Bug::RowsInFlightIgnored),
+                };
                 // A vclock leaves out what is on its way to the disk.
-                let mut waiting = storage.memory.wal.iter().flatten();
-                let is_writing = !hides_changes && waiting.any(|c| !matches!(c, Change::Write(..)));
+                let storage = peer.storage();
+                let is_writing = storage.memory.wal.iter().flatten().any(counts);
                 let is_final = !storage.memory.is_master && !is_writing;
                 is_final.then_some(storage.disk.vclock).ok_or(Failure::Unavailable)
             });
@@ -198,10 +211,11 @@ impl Host {
                 last = next;
             }
         }
-        self.change_records(reign, changes).await
+        self.change(reign, changes).await
     }
 
-    pub async fn change_records(&self, reign: u32, changes: Vec<Change>) -> Result<(), Failure> {
+    /// Commits what only a master that has caught up may write.
+    pub async fn change(&self, reign: u32, changes: Vec<Change>) -> Result<(), Failure> {
         if !self.storage().rules(reign) {
             return Err(Failure::NotMaster);
         }

@@ -10,7 +10,7 @@ use crate::faults::Faults;
 use crate::invariants::{Ledger, Violation};
 use crate::network::Network;
 use crate::router::Router;
-use crate::scheduler::{Host, HostId, MS, Scheduler, Time};
+use crate::scheduler::{Host, HostId, MS, SECOND, Scheduler, Time};
 use crate::storage::Storage;
 
 /// Replicaset `r` has the hosts from `r * SEATS` on. Routers follow, then the operator.
@@ -77,6 +77,8 @@ pub struct World {
     pub editions: Vec<Rc<Edition>>,
     /// The instance of each replicaset that the operator means to be master.
     pub leaders: Vec<HostId>,
+    /// How long a rebalancer rests after it has found balance.
+    pub idle_pause: Time,
     pub faults: Faults,
     pub ledger: Ledger,
     pub bug: Option<Bug>,
@@ -97,6 +99,7 @@ impl World {
             ledger: Ledger::new(config.bucket_count),
             editions: vec![Edition::new(0, config, replicasets); hosts],
             leaders: (0..replicasets).map(|r| r * SEATS).collect(),
+            idle_pause: 30 * SECOND,
             faults: Faults::default(),
             bug: None,
             violation: None,
