@@ -29,8 +29,12 @@ function Node:spawn()
     )
     self.pid = self.handle.pid
     local control = t.wait(self.name .. ' to start', function()
-        return socket.tcp_connect('unix/', self.dir .. '/control.sock'), self:log()
+        local peer = socket.tcp_connect('unix/', self.dir .. '/control.sock')
+        return peer or (not self:is_running() and 'ended'), self:log()
     end)
+    if control == 'ended' then
+        error(self.name .. ' ended as it started:\n' .. self:log(), 2)
+    end
     self.idle = { control }
     return self
 end
