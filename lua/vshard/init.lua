@@ -5,8 +5,10 @@ local host = require('vshard.host')
 
 return {
     _VERSION = consts.VERSION,
+    NULL = host.NULL,
     consts = consts,
     error = require('vshard.error'),
+    extension = host.extension,
     metrics = require('vshard.metrics'),
     rebalancer = require('vshard.rebalancer'),
     router = require('vshard.router'),

@@ -32,14 +32,14 @@ end
 ---@return vshard.Error
 function Future.error_of(link, outcome, value)
     if outcome == 'timed_out' then
-        return errors.timeout()
+        return errors.make(host.reply_timeout())
     elseif outcome == 'raised' then
         return errors.make(value)
     end
     return errors.no_connection(('Instance %s %s'):format(link.instance.label, value))
 end
 
----A routed call's future gives error tables. Any other gives `box.error` objects, as `net.box` does.
+---A routed call's future gives error tables; any other, `box.error` objects as `net.box` does.
 ---@private
 ---@param outcome vshard.Outcome|false
 ---@param value? any
@@ -47,6 +47,8 @@ end
 function Future:failure(outcome, value)
     if self.unwrap or not host.is_tarantool then
         return Future.error_of(self.link, outcome, value)
+    elseif outcome == 'timed_out' then
+        return host.reply_timeout()
     elseif host.is_box_error(value) then
         return value
     end
@@ -95,7 +97,9 @@ end
 ---@param timeout? number
 ---@return any, any
 function Future:wait_result(timeout)
-    if not self:await(timeout, math.huge) then
+    if self.unwrap and type(timeout) == 'number' and timeout < 0 and not self.outcome then
+        return nil, errors.timeout()
+    elseif not self:await(timeout, math.huge) then
         return nil, self:failure('timed_out')
     end
     return self:result()

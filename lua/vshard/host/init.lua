@@ -17,12 +17,15 @@
 ---@field iowait fun(descriptor: integer, mode: 'R'|'W', timeout: number)
 ---@field check_cancelled fun()
 ---@field catch_up? fun() Where fibers run only while a call waits: runs those that are due.
+---@field extension? fun(kind: integer, data: string): table Where the host has no such types.
+---@field is_opaque? fun(value: table): boolean There, a table may stand for one value.
 ---@field log fun(level: 'info'|'warn'|'error', line: string)
 ---@field unpack function
 ---@field is_null fun(value: any): boolean
 ---@field lower fun(value: any): any A null as nil, and a 64-bit integer as a number.
 ---@field is_box_error fun(value: any): boolean
 ---@field client_error fun(code: integer, message: string?): any
+---@field reply_timeout fun(): any The error that `net.box` would give for a late reply.
 ---@field to_json fun(value: any): string
 ---@field from_json fun(text: string): any
 ---@field key_as_text fun(part: any): string What `strcrc32` hashes.

@@ -7,9 +7,14 @@ local scheduler = require('vshard.host.scheduler')
 -- Only Lua 5.4 tells integers from floats.
 local number_type, to_integer = rawget(math, 'type'), rawget(math, 'tointeger')
 
+-- Tarantool's error code.
+local TIMEOUT = 78
+
 local host = {
     is_tarantool = false,
     NULL = codec.NULL,
+    extension = codec.extension,
+    is_opaque = codec.is_opaque,
     wire = require('vshard.host.plain_wire'),
     clock = native.clock,
     cond = scheduler.cond,
@@ -62,11 +67,19 @@ function host.client_error(code, message)
     return { type = 'ClientError', base_type = 'ClientError', code = code, message = message }
 end
 
+---@return table
+function host.reply_timeout()
+    return host.client_error(TIMEOUT)
+end
+
 ---Numbers are spelled as Tarantool spells them, so that a key has one bucket in every host.
 ---@param part any
 ---@return string
 function host.key_as_text(part)
-    if type(part) ~= 'number' or not number_type then
+    if getmetatable(part) == codec.extension_mt then
+        return codec.uuid_text(part)
+            or error('outside Tarantool only bucket_id_mpcrc32 can hash this type of key', 0)
+    elseif type(part) ~= 'number' or not number_type then
         return tostring(part)
     elseif number_type(part) == 'integer' and (part > 2 ^ 53 or part < -2 ^ 53) then
         return ('%d%s'):format(part, part < 0 and 'LL' or 'ULL')

@@ -17,11 +17,52 @@ local codec = {
 }
 
 local UINT64, INT64 = '\xcf', '\xd3'
+local UUID = 2
 
 ---@param value any
 ---@return boolean
 function codec.is_int64(value)
     return has_ffi and (ffi.istype('int64_t', value) or ffi.istype('uint64_t', value))
+end
+
+---Whether a table stands for one value that Lua has no type for.
+---@param value any
+---@return boolean
+function codec.is_opaque(value)
+    local mt = getmetatable(value)
+    return mt == codec.extension_mt or mt == codec.encoded_mt
+end
+
+---@param kind integer
+---@param data string
+---@return table
+function codec.extension(kind, data)
+    return setmetatable({ type = kind, data = data }, codec.extension_mt)
+end
+
+---Only integers above 2^63 - 1 reach the user in this form.
+---@param integer { bytes: string }
+---@return string
+function codec.encoded_mt.__tostring(integer)
+    local bytes, text = { integer.bytes:byte(2, -1) }, ''
+    repeat
+        local rest, left = 0, 0
+        for i, byte in ipairs(bytes) do
+            bytes[i], rest = math.floor((rest * 256 + byte) / 10), (rest * 256 + byte) % 10
+            left = left + bytes[i]
+        end
+        text = rest .. text
+    until left == 0
+    return text .. 'ULL'
+end
+
+---The text of a uuid, as Tarantool prints it. Nil for any other extension.
+---@param extension { type: integer, data: string }
+---@return string?
+function codec.uuid_text(extension)
+    if extension.type == UUID and #extension.data == 16 then
+        return (('xxxx-xx-xx-xx-xxxxxx'):gsub('x', '%%02x')):format(extension.data:byte(1, 16))
+    end
 end
 
 ---An integer beyond this Lua's numbers, from its MessagePack.

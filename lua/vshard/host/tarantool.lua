@@ -5,6 +5,7 @@ local fiber = require('fiber')
 local json = require('json').new()
 ---@diagnostic disable-next-line: different-requires
 local log = require('log')
+local msgpack = require('msgpack')
 local msgpackffi = require('msgpackffi')
 
 json.cfg({ encode_use_tostring = true, encode_invalid_numbers = true })
@@ -89,7 +90,27 @@ end
 ---@param message? string
 ---@return any
 function host.client_error(code, message)
+    if code == box.error.PROC_LUA then
+        return box.error.new(code, message)
+    end
     return box.error.new(message and { code = code, reason = message } or code)
+end
+
+local major, minor = _TARANTOOL:match('^(%d+)%.(%d+)')
+local HAS_TIMED_OUT_TYPE = tonumber(major) > 2 or tonumber(minor) >= 11
+
+-- Lua cannot construct this type of error, but can decode one: its type, file, line, message,
+-- errno and code, in a stack of one.
+local TIMED_OUT = msgpack.encode({
+    [0] = { { [0] = 'TimedOut', 'vshard', 0, 'timed out', require('errno').ETIMEDOUT, 0 } },
+})
+
+---@return any
+function host.reply_timeout()
+    if HAS_TIMED_OUT_TYPE then
+        return (msgpack.decode('\xc7' .. string.char(#TIMED_OUT, 3) .. TIMED_OUT))
+    end
+    return box.error.new(box.error.TIMEOUT)
 end
 
 return host

@@ -54,7 +54,7 @@ local function hasher(name, spell)
     return function(router, key)
         if host.is_null(key) then
             error(('Usage: vshard.router.%s(key)'):format(name), 0)
-        elseif type(key) == 'table' then
+        elseif type(key) == 'table' and not (host.is_opaque and host.is_opaque(key)) then
             local parts = {}
             for i, part in ipairs(key) do
                 parts[i] = type(part) == 'string' and part or spell(part)

@@ -61,7 +61,7 @@ end
 ---@param def table
 local function redefine(tuple, def)
     local grants = box.space._priv.index.object:select({ 'function', tuple.id })
-    local opts = tuple.opts
+    local opts = setmetatable(tuple.opts, { __serialize = 'map' })
     opts.takes_raw_args = def.takes_raw_args
     for _, grant in ipairs(grants) do
         box.space._priv:delete({ grant.grantee, grant.object_type, grant.object_id })

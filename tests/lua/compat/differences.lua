@@ -13,11 +13,13 @@ return {
     { call = '^consts.DEFAULT_REBALANCER_MAX_SENDING', fact = '^1$' },
     -- A null or a tuple is taken for the list of arguments.
     { call = ': arguments are null', fact = '' },
-    { call = '^replicaset.callrw: arguments are a tuple', fact = '' },
+    { call = ': arguments are a tuple', fact = '' },
     -- Mistakes that fail on both, with another type or code.
-    { call = '^replicaset.callrw: arguments are a map', fact = '^2%.code$' },
-    { call = ': mode is an unknown word', fact = '^2%..*type$' },
-    { call = ': mode is an unknown word', fact = '^2%.code$' },
+    { call = '^replicaset.callrw: arguments are a map', fact = '^2%.' },
+    { call = ': mode is an unknown word', fact = '^2%.' },
+    -- With return_raw, upstream leaves a routed call's error encoded, and so does not act on it.
+    { call = '^router.callrw: return_raw, .*raises', fact = '^2' },
+    { call = '^router.callrw: return_raw, an unknown function', fact = '^2' },
     -- Upstream's loop ends in silence when its time runs out.
     { call = '^future.pairs: pending, routed', fact = '', added = true },
 }

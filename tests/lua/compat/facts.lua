@@ -9,7 +9,7 @@ local facts = {}
 
 -- Errors that the samples raise carry this word, and it has to reach the caller.
 local USER_WORD = 'boom'
-local WORDING = { message = true, reason = true, activity = true }
+local WORDING = { message = true, details = true, reason = true, activity = true }
 local MEASURED = { lag = true, idle = true, network_timeout = true, status_idx = true }
 
 local function wording(text)

@@ -74,12 +74,13 @@ t.test('of two leaders, the one with the higher election term gets the writes', 
     end
     local function elect(node, term)
         node:exec(function(wanted)
-            box.cfg({ election_mode = 'manual' })
-            while box.info.election.term < wanted do
-                box.ctl.demote()
+            box.cfg({ read_only = false })
+            for _ = box.info.election.term + 1, wanted do
+                box.cfg({ election_mode = 'voter' })
+                box.cfg({ election_mode = 'manual' })
                 box.ctl.promote()
             end
-            box.cfg({ read_only = false })
+            assert(box.info.election.term == wanted)
             box.ctl.wait_rw(30)
         end, term)
     end

@@ -56,6 +56,10 @@ function samples.value(name)
     return samples.values[name]
 end
 
+function samples.boxed(name)
+    return { samples.values[name] }
+end
+
 -- The arguments as they arrived, in hexadecimal MessagePack.
 function samples.encoded(...)
     return msgpack.encode({ select('#', ...), ... }):hex()
@@ -65,9 +69,9 @@ function samples.row(id, bucket_id)
     return box.space.kv:replace({ id, bucket_id, 'row' })
 end
 
--- Whether `row` arrived as a tuple, and with the names of its fields.
+-- Whether `row` arrived as a tuple, and its value.
 function samples.inspect(row)
-    return { box.tuple.is(row), row.bucket_id }
+    return { box.tuple.is(row), row[3] }
 end
 
 samples.errors = {
