@@ -1,0 +1,125 @@
+-- What the simulator's model takes for granted of a storage, staged on real ones.
+
+local Cluster = require('harness.cluster')
+local t = require('harness.test')
+local transfers = require('harness.transfers')
+
+local function start(replicasets, prepare)
+    local config = { rebalancer_mode = 'off' }
+    local cluster = Cluster.start({ replicasets = replicasets, prepare = prepare, config = config })
+    for _, replicaset in ipairs(cluster.replicasets) do
+        t.wait(replicaset.name .. ' to catch up', function()
+            return replicaset[1]:call('vshard.storage.rebalancer_request_state')
+        end)
+    end
+    return cluster
+end
+
+t.test("a new master waits until its predecessor has ended deleting a bucket's rows", function()
+    local cluster = start({ 2, 1 })
+    transfers.fill(cluster.a1, 1, 10)
+    cluster.a1:exec(function()
+        app.gate = require('fiber').channel()
+        vshard.storage.on_bucket_event(function()
+            app.gate:get()
+        end)
+    end)
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    t.wait('the collector to begin', function()
+        return cluster.a1:exec(function()
+            return app.gate:has_readers()
+        end)
+    end)
+    cluster:switch(cluster.a2)
+    transfers.wait_complaint(cluster.a2, 'it is still writing')
+    t.eq(transfers.holding(cluster.a2, 1), { 'garbage', 10 })
+    cluster.a1:exec(function()
+        app.gate:close()
+    end)
+    t.eq(transfers.wait_one_owner(cluster, 1, 10), 'b')
+end)
+
+t.test('a destination that gives a transfer up drops no bucket that it did not receive', function()
+    local cluster = start({ 1, 1 })
+    cluster.a1:exec(function(destination)
+        assert(vshard.storage.bucket_refrw(1))
+        app.sender =
+            require('fiber').new(vshard.storage.bucket_send, 1, destination, { timeout = 30 })
+        app.sender:set_joinable(true)
+    end, cluster.b.id)
+    transfers.wait_holding(cluster.a1, 1, 'readonly', 0)
+    t.ok(cluster.b1:call('vshard.storage.bucket_force_create', 1))
+    transfers.fill(cluster.b1, 1, 10)
+    local is_sent = cluster.a1:exec(function()
+        assert(vshard.storage.bucket_unrefrw(1))
+        return select(2, app.sender:join()) == true
+    end)
+    t.eq(is_sent, false)
+    transfers.must_send(cluster.a1, 2, cluster.b)
+    t.eq(transfers.holding(cluster.b1, 1), { 'active', 10 })
+end)
+
+t.test("a send that waits for catch-up does not take back its predecessor's transfer", function()
+    local cluster = start({ 2, 1, 1 })
+    -- While the destination is silent, recovery must leave the record alone.
+    cluster.b1:freeze()
+    local sources = cluster.a2:exec(function()
+        return box.cfg.replication
+    end)
+    transfers.cut_off(cluster.a2)
+    cluster.a1:exec(function(destination)
+        box.space._bucket:replace({ 1, 'sending', destination, { generation = 1 } })
+    end, cluster.b.id)
+    cluster:set_writable(cluster.a1, false)
+    cluster:set_writable(cluster.a2, true)
+    t.wait('a2 to lead', function()
+        return transfers.master(cluster.a) == cluster.a2
+    end)
+    local sent = cluster.a2:exec(function(destination, replication)
+        require('fiber').new(function()
+            box.cfg({ replication = replication })
+        end)
+        return vshard.storage.bucket_send(1, destination)
+    end, cluster.c.id, sources)
+    t.eq(sent, nil)
+    cluster:sync(cluster.a)
+    t.eq(transfers.holding(cluster.a2, 1), { 'sending', 0 })
+    cluster.b1:thaw()
+    t.eq(transfers.wait_one_owner(cluster, 1, 0), 'a')
+end)
+
+t.test('sync waits for a replica that the config knows by name alone', function()
+    local cluster = start({ 2 })
+    local replicas = { a1 = { uri = cluster.a1.config.uri }, a2 = { uri = cluster.a2.config.uri } }
+    cluster.a1:call('vshard.storage.cfg', {
+        sharding = { a = { master = 'auto', replicas = replicas } },
+        bucket_count = cluster.config.bucket_count,
+        identification_mode = 'name_as_key',
+        box_cfg_mode = 'manual',
+    }, 'a1')
+    local resume = transfers.cut_off(cluster.a2)
+    transfers.fill(cluster.a1, 1, 1)
+    t.eq(cluster.a1:call('vshard.storage.sync', 0.1), nil)
+    resume()
+    t.eq(cluster.a1:call('vshard.storage.sync', 30), true)
+end)
+
+t.test('a master watches no replicaset beyond the first that runs the rebalancer', function()
+    local cluster = start({ 2, 2, 2 }, function(unstarted)
+        unstarted.config.rebalancer_mode = 'auto'
+        for _, replicaset in ipairs(unstarted.replicasets) do
+            replicaset[2].config.rebalancer = false
+        end
+    end)
+    local function watched()
+        return cluster.c1:exec(function(a, b)
+            local replicasets = require('vshard.storage.state').cluster.replicasets
+            return { replicasets[a].is_watched == true, replicasets[b].is_watched == true }
+        end, cluster.a.id, cluster.b.id)
+    end
+    t.eq(watched(), { true, false })
+    cluster:switch(cluster.a2)
+    t.wait('c1 to watch b', function()
+        return watched()[2]
+    end)
+end)
