@@ -1,12 +1,12 @@
 -- The tutorial, which `make demo` runs. This process is the router: it writes through a failover,
--- then through the arrival of a third replicaset. Read config.lua and storage.lua with it.
+-- then through the arrival of a third replicaset. Read topology.lua and storage.lua with it.
 
 local fiber = require('fiber')
 local fio = require('fio')
 
 package.path = fio.dirname(fio.abspath(arg[0])) .. '/?.lua;' .. package.path
 
-local config = require('config')
+local config = require('topology')
 local instances = require('instances')
 local vshard = require('vshard')
 

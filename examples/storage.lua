@@ -6,7 +6,7 @@ local fio = require('fio')
 
 package.path = fio.dirname(fio.abspath(arg[0])) .. '/?.lua;' .. package.path
 
-local config = require('config')
+local config = require('topology')
 local name, replicasets, role = arg[1], arg[2], arg[3]
 
 -- Routers call `vshard.storage.*` by name, so it must be a global.

@@ -39,7 +39,7 @@ function Future.error_of(link, outcome, value)
     return errors.no_connection(('Instance %s %s'):format(link.instance.label, value))
 end
 
----A routed call's future gives error tables; any other, `box.error` objects as `net.box` does.
+---A routed call's future gives error tables; any other, `box.error` objects like `net.box`.
 ---@private
 ---@param outcome vshard.Outcome|false
 ---@param value? any

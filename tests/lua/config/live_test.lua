@@ -126,10 +126,10 @@ t.test('a refused config changes nothing, and the previous one keeps serving', f
     for _, node in ipairs({ cluster.router, cluster.a1 }) do
         refused(node, 'rebalancer_mode', { rebalancer_mode = 'never' })
         refused(node, 'bucket_count', { bucket_count = 31 })
+        refused(node, 'no_such_option', { no_such_option = 1 })
+        refused(node, 'readahead', { readahead = -1 })
     end
     refused(cluster.a1, 'shard_index', { shard_index = 'other' })
-    refused(cluster.a1, 'no_such_option', { no_such_option = 1 })
-    refused(cluster.a1, 'readahead', { readahead = -1 })
 end)
 
 -- A router of its own reaches a1 through `uri`.
@@ -164,6 +164,50 @@ t.test('a password may hold @, :, / or #', function()
         reaches(cluster, ('%s:%s@%s'):format(user, password, cluster.a1.address))
         reaches(cluster, { uri = cluster.a1.address, login = user, password = password })
     end
+end)
+
+t.test('storages replicate with such a password, unless their Tarantool cannot', function()
+    local cluster = Cluster.new()
+    cluster:describe_replicaset(2)
+    for _, node in ipairs(cluster.a) do
+        node.config.uri = 'storage:a@b:c/d#hunter3@' .. node.address
+    end
+    -- Before 2.10 Tarantool takes a peer's URI only as a string, and its parser stops at these.
+    local ok, err = pcall(cluster.start_replicaset, cluster, cluster.a)
+    t.eq(ok, rawget(box, 'watch') ~= nil, err)
+    if ok then
+        local router = cluster:add_router('router')
+        t.ok(router:call('vshard.router.bootstrap', probe.PATIENT))
+        t.eq(probe.writer(router, 1), 'a1')
+    else
+        t.contains(err, '.uri: this Tarantool cannot replicate')
+    end
+    t.lacks(tostring(err) .. cluster.a1:log() .. cluster.a2:log(), 'hunter3')
+end)
+
+t.test('where names are keys, swapped URIs are found out by name', function()
+    if tonumber(_TARANTOOL:match('%d+')) < 3 then
+        t.skip('instances have names from Tarantool 3 on')
+    end
+    local cluster = Cluster.start({
+        replicasets = { 2 },
+        config = { identification_mode = 'name_as_key' },
+        prepare = function(cluster)
+            cluster.a.id, cluster.a.config.replicas = 'a', {}
+            cluster.config.sharding = { a = cluster.a.config }
+            for _, node in ipairs(cluster.a) do
+                node.id, node.config.name = node.name, nil
+                cluster.a.config.replicas[node.id] = node.config
+            end
+        end,
+    })
+    local router, a1, a2 = cluster.router, cluster.a1, cluster.a2
+    t.eq(probe.writer(router, 1), 'a1')
+    a1.config.uri, a2.config.uri = a2.config.uri, a1.config.uri
+    cluster:apply({ router })
+    local alert = probe.wait_alert(router, 'IDENTITY_MISMATCH')
+    t.ok(alert:find('expected a1, found a2') or alert:find('expected a2, found a1'), alert)
+    t.eq(probe.write_error(router, 1).name, 'MISSING_MASTER')
 end)
 
 t.test('a URI may be a bare port, a host name or a Unix socket', function()

@@ -42,9 +42,9 @@ local function start()
     end)
     t.wait('the cluster to start', function()
         local output = read(home .. '/output')
-        return output:find('a1  master'), output
+        return output:find('a1  master') or demo.status.state ~= popen.state.ALIVE, output
     end, 120)
-    local dir = t.ok(fio.readlink(('/proc/%d/cwd'):format(demo.pid)))
+    local dir = t.ok(fio.readlink(('/proc/%d/cwd'):format(demo.pid)), read(home .. '/output'))
     local storages = storages_in(dir)
     t.ok(#storages >= 3, storages)
 

@@ -164,3 +164,12 @@ t.test("stop releases a router's connections and fibers, and spares other router
     cluster:apply({ router })
     t.eq(probe.writer(router, 1), 'a1')
 end)
+
+t.test('a router and its storages exit cleanly on SIGTERM', function()
+    local cluster = Cluster.start({ replicasets = { 2 } })
+    t.eq(probe.writer(cluster.router, 1), 'a1')
+    for _, node in ipairs({ cluster.a1, cluster.router, cluster.a2 }) do
+        t.eq(node:kill('SIGTERM'), { state = 'exited', exit_code = 0 }, node.name)
+        t.lacks(node:log(), ' F> ')
+    end
+end)
