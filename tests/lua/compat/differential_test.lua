@@ -6,6 +6,7 @@ local differences = require('compat.differences')
 local samples = require('harness.samples')
 local shared = require('harness.shared')
 local t = require('harness.test')
+local use_names = require('harness.names')
 
 local SEED = tonumber(os.getenv('SEED')) or 1
 
@@ -95,6 +96,9 @@ local function twins(options, finish)
             config = { rebalancer_disbalance_threshold = 1000 },
             prepare = function(new)
                 new.a1.config.zone, new.a2.config.zone = 1, 2
+                if options.has_names then
+                    use_names(new)
+                end
             end,
         })
         samples.install(cluster.storages)
@@ -117,15 +121,17 @@ local function settle(router)
     end)
 end
 
+local function fill(cluster)
+    t.ok(cluster.a1:call('vshard.storage.bucket_force_create', 1, 15))
+    t.ok(cluster.b1:call('vshard.storage.bucket_force_create', 16, 15))
+    cluster:sync()
+    cluster.router:call('vshard.router.cfg', router_config(cluster))
+    cluster:add_router('guest', router_config(cluster))
+    Cluster.each(cluster.routers, settle)
+end
+
 local auto = shared(function()
-    return twins({ replicasets = { 2, 1 } }, function(cluster)
-        t.ok(cluster.a1:call('vshard.storage.bucket_force_create', 1, 15))
-        t.ok(cluster.b1:call('vshard.storage.bucket_force_create', 16, 15))
-        cluster:sync()
-        cluster.router:call('vshard.router.cfg', router_config(cluster))
-        cluster:add_router('guest', router_config(cluster))
-        Cluster.each(cluster.routers, settle)
-    end)
+    return twins({ replicasets = { 2, 1 } }, fill)
 end)
 
 -- `argument` is given to the probe; a function is first applied to the cluster.
@@ -193,6 +199,19 @@ t.test('sending, receiving and deleting buckets are alike', function()
         return cluster.config
     end)
     same(auto(), 'b1', 'storage', 'received')
+end)
+
+t.test('with names as keys, objects, reports and refusals are alike', function()
+    if tonumber(_TARANTOOL:match('^%d+')) < 3 then
+        t.skip('instance names need Tarantool 3')
+    end
+    local pair = twins({ replicasets = { 2, 1 }, has_names = true }, fill)
+    for _, name in ipairs({ 'objects', 'reports' }) do
+        same(pair, 'router', 'router', name)
+    end
+    same(pair, 'guest', 'calls', 'map_reduce')
+    same(pair, 'a1', 'storage', 'reports', 'master')
+    same(pair, 'a2', 'storage', 'references', 'replica')
 end)
 
 local fixed = shared(function()

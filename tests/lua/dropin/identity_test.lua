@@ -3,6 +3,7 @@
 local Cluster = require('harness.cluster')
 local socket = require('socket')
 local t = require('harness.test')
+local use_names = require('harness.names')
 
 local function needs_tarantool_3(feature)
     if tonumber(_TARANTOOL:match('^%d+')) < 3 then
@@ -12,19 +13,6 @@ end
 
 local function whoami(router, timeout)
     return router:call('vshard.router.callrw', 1, 'app.whoami', {}, { timeout = timeout or 30 })
-end
-
-local function use_names(cluster)
-    cluster.config.identification_mode = 'name_as_key'
-    cluster.config.sharding = {}
-    for _, replicaset in ipairs(cluster.replicasets) do
-        replicaset.id, replicaset.config.replicas = replicaset.name, {}
-        cluster.config.sharding[replicaset.id] = replicaset.config
-        for _, node in ipairs(replicaset) do
-            node.id, node.config.name = node.name, nil
-            replicaset.config.replicas[node.id] = node.config
-        end
-    end
 end
 
 t.test('with names as keys, instances take their names and an impostor is not used', function()

@@ -29,6 +29,7 @@ local ENDINGS = {
     ['null and a value'] = { 'app.echo', { box.NULL, 5 } },
     ['two nulls and a value'] = { 'app.echo', { box.NULL, box.NULL, 5 } },
     ['registered, two results'] = { 'samples.registered', { 'none', 2 } },
+    ['a method'] = { 'box.space._bucket:len', {} },
     ['an unknown function'] = { 'no_such_function', {} },
 }
 for kind in pairs(samples.errors) do
