@@ -1,5 +1,7 @@
 -- Counters of one replicaset's calls, cheap enough for the path of every call.
 
+local clock = require('vshard.host').clock
+
 local ceil, log, max, min = math.ceil, math.log, math.max, math.min
 
 local FIRST_BOUND = 0.00025
@@ -41,9 +43,11 @@ function stats.new()
     }
 end
 
+---It reads the clock itself: its caller has just been woken, and may not be compiled.
 ---@param counters vshard.Stats
----@param seconds number
-function stats.count_call(counters, seconds)
+---@param started number
+function stats.count_call(counters, started)
+    local seconds = clock() - started
     local index = min(ceil(log(max(seconds * (1 / FIRST_BOUND), 1), 2)), BOUND_COUNT) + 1
     local latency = counters.latency
     latency[index] = latency[index] + 1

@@ -165,7 +165,7 @@ local function call_generally(router, mode, bucket, func, args, opts, started, f
     end
     local last, outcome, value = pursue(router, request, first)
     if last then
-        count_call(last.stats, clock() - started)
+        count_call(last.stats, started)
         last.stats.errors = last.stats.errors + (outcome and 0 or 1)
     end
     if outcome == 'values' then
@@ -208,7 +208,7 @@ local function caller(mode, shortcut)
         end
         local outcome, value = link:call(func, args, bucket, is_write, timeout)
         if outcome == 'result' then
-            count_call(owner.stats, clock() - started)
+            count_call(owner.stats, started)
             return value
         end
         local first = { replicaset = owner, link = link, outcome = outcome, value = value }
