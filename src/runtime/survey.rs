@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rmpv::Value;
 use serde::Deserialize;
@@ -82,7 +82,7 @@ fn unless_declined<T>(answer: Result<T, Trouble>) -> Result<Option<T>, Trouble> 
 pub async fn survey(config: &Config, timeout: Duration) -> Survey {
     let instances = config.sharding.values().flat_map(|replicaset| &replicaset.instances);
     let targets = instances.map(|(id, i)| (id.clone(), i.endpoint.clone())).collect();
-    let own = Outline::of(config);
+    let (own, started) = (Outline::of(config), Instant::now());
     let outlines = Arc::new(Mutex::new(BTreeMap::from([(own.digest(), own)])));
     let answers: BTreeMap<InstanceId, _> = ask_each(targets, timeout, |endpoint, share| {
         let outlines = outlines.clone();
@@ -107,7 +107,7 @@ pub async fn survey(config: &Config, timeout: Duration) -> Survey {
     })
     .await;
     let outlines = std::mem::take(&mut *lock(&outlines));
-    Survey { answers, outlines }
+    Survey { answers, outlines, seconds: started.elapsed().as_secs_f64() }
 }
 
 async fn upstream_report(

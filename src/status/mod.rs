@@ -126,3 +126,36 @@ pub fn assess(config: &Config, survey: &Survey) -> ClusterStatus {
         alerts,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::alert::Name;
+    use super::report::{Buckets, Report, Sender, Volume};
+    use super::*;
+
+    /// The alerts when `b` answers just before, and `a` just after, 5 buckets go from `a` to `b`.
+    fn alerts_after_a_move(seconds_ago: f64) -> Vec<Name> {
+        let tree = serde_json::from_str(
+            r#"{"identification_mode": "name_as_key", "bucket_count": 20, "sharding": {
+                "a": {"master": "auto", "replicas": {"a1": {"uri": "u:p@a:1"}}},
+                "b": {"master": "auto", "replicas": {"b1": {"uri": "u:p@b:1"}}}}}"#,
+        );
+        let config = crate::config::parse(&tree.unwrap()).unwrap().config;
+        let master = |active, sender| {
+            let counts = [(Status::Active, active)].into();
+            let buckets = Some(Buckets { counts, ..Buckets::default() });
+            Ok(Report { is_master: true, buckets, sender, ..Report::default() })
+        };
+        let moved = Volume { buckets: 5, ..Volume::default() };
+        let sender = Sender { moved, idle: seconds_ago, ..Sender::default() };
+        let answers = [("a1".into(), master(10, Some(sender))), ("b1".into(), master(5, None))];
+        let survey = Survey { answers: answers.into(), seconds: 1.0, ..Survey::default() };
+        assess(&config, &survey).alerts.iter().map(|alert| alert.name).collect()
+    }
+
+    #[test]
+    fn buckets_that_moved_between_two_answers_are_not_missed() {
+        assert_eq!(alerts_after_a_move(0.5), []);
+        assert_eq!(alerts_after_a_move(2.0), [Name::WrongBucketTotal]);
+    }
+}

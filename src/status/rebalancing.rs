@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::alert::{Alert, Name, counted, some_of};
 use super::health::{is_behind, labels};
-use super::report::{Sender, Volume};
+use super::report::Volume;
 use super::scene::{Member, Scene, Shard};
 use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::plan::{Move, Plan};
@@ -102,15 +102,13 @@ pub fn assess(scene: &Scene, plan: Option<&Plan>, alerts: &mut Vec<Alert>) -> Re
 }
 
 fn progress(scene: &Scene, buckets_left: u64, is_halted: bool) -> Progress {
-    let senders: Vec<&Sender> =
-        scene.shards.iter().filter_map(|shard| shard.master_report()?.sender.as_ref()).collect();
-    let busy = senders.iter().filter(|sender| sender.left > 0);
+    let busy = scene.senders().filter(|sender| sender.left > 0);
     let Some(age) = busy.map(|sender| sender.age).max_by(f64::total_cmp) else {
         return Progress { buckets_left, moved: None, per_second: None, seconds_left: None };
     };
     // A source that has finished counts if it did so since the busy ones began.
     let mut moved = Volume::<u64>::default();
-    for sender in senders.iter().filter(|sender| sender.left > 0 || sender.idle <= age) {
+    for sender in scene.senders().filter(|sender| sender.left > 0 || sender.idle <= age) {
         moved.buckets = moved.buckets.saturating_add(sender.moved.buckets);
         moved.rows = moved.rows.saturating_add(sender.moved.rows);
         moved.bytes = moved.bytes.saturating_add(sender.moved.bytes);

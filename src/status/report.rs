@@ -17,6 +17,8 @@ pub struct Survey {
     pub answers: BTreeMap<InstanceId, Result<Report, Trouble>>,
     /// The configs that instances hold, by the digest in their reports.
     pub outlines: BTreeMap<String, Outline>,
+    /// How long it took. Two answers may be this far apart.
+    pub seconds: f64,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

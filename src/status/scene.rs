@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::report::{Buckets, Report, Survey};
+use super::report::{Buckets, Report, Sender, Survey};
 use crate::bucket::state::Status;
 use crate::config::{Config, InstanceId, MasterMode, Replicaset, ReplicasetId};
 use crate::rebalancer::balance::Loads;
@@ -105,10 +105,13 @@ impl<'a> Scene<'a> {
         self.shards.iter().all(|shard| shard.buckets().is_some())
     }
 
+    pub fn senders(&self) -> impl Iterator<Item = &'a Sender> {
+        self.shards.iter().filter_map(|shard| shard.master_report()?.sender.as_ref())
+    }
+
     /// Buckets that sources have been told to send and have not sent yet.
     pub fn routed(&self) -> u64 {
-        let senders = self.shards.iter().filter_map(|s| s.master_report()?.sender.as_ref());
-        senders.map(|sender| u64::from(sender.left)).sum()
+        self.senders().map(|sender| u64::from(sender.left)).sum()
     }
 
     pub fn unsettled(&self) -> u64 {
@@ -119,7 +122,9 @@ impl<'a> Scene<'a> {
     /// moments at which replicasets answered.
     pub fn is_total_plausible(&self) -> bool {
         let gap = self.total().abs_diff(self.config.bucket_count.into());
-        gap <= self.unsettled() + self.routed()
+        let recent = self.senders().filter(|sender| sender.idle <= self.survey.seconds);
+        let moved = recent.fold(0, |sum, sender| sender.moved.buckets.saturating_add(sum));
+        gap <= moved.saturating_add(self.unsettled() + self.routed())
     }
 
     /// What each replicaset holds, if every bucket is accounted for. Then one that did not

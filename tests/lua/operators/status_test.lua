@@ -153,7 +153,7 @@ end)
 
 t.test('a planned, capped rebalancing shows its progress, and wait sees it end', function()
     local cluster = start()
-    local ROW, CAP = 10000, 20000
+    local ROW = 10000
     cluster.router:exec(function(size)
         for bucket = 1, 30 do
             local row = { bucket, bucket, ('x'):rep(size) }
@@ -166,22 +166,27 @@ t.test('a planned, capped rebalancing shows its progress, and wait sees it end',
     from_a.to, from_a.count, from_b.to, from_b.count = c.id, 5, c.id, 5
     t.eq({ plan.moves, code }, { { from_a, from_b }, 0 })
 
+    -- At this cap each source sends one bucket, and then owes a pause of 1,000 s.
+    cluster.config.rebalancer_max_bytes_per_second = ROW / 1000
     cluster:start_replicaset(c)
-    cluster.config.rebalancer_max_bytes_per_second = CAP
-    cluster:apply()
-    local progress = t.wait('two buckets to move', function()
-        local seen = status_of(cluster).rebalancer.progress
-        return seen.moved.buckets >= 2 and seen
+    cluster:apply({ cluster.router, cluster.a2, cluster.b1 })
+    cluster:apply({ cluster.a1 })
+    t.wait('two buckets to move', function()
+        return status_of(cluster).rebalancer.progress.moved.buckets >= 2
     end)
-    t.ok(progress.moved.rows >= 2 and progress.moved.bytes >= 2 * ROW, progress)
-    t.ok(progress.seconds_left > 0, progress)
-    -- Each of two sources may be a bucket ahead of the cap. A slow machine only lowers the rate.
-    local seconds = progress.moved.bytes / progress.per_second.bytes
-    t.ok(progress.moved.bytes <= 2 * (CAP * seconds + ROW * 1.1), progress)
-
     local output
+    output, code = command.run({ 'wait', cluster.config, '--timeout', '1.5' })
+    t.contains(output, '[######------------------------] 2 of 10 buckets moved')
+    t.eq(code, 3)
+    local rebalancer = status_of(cluster).rebalancer
+    local progress = rebalancer.progress
+    t.eq({ rebalancer.state, progress.buckets_left, progress.moved.rows }, { 'moving', 8, 2 })
+    t.ok(progress.moved.bytes >= 2 * ROW and progress.moved.bytes < 2.1 * ROW, progress)
+    t.ok(math.abs(progress.seconds_left * progress.per_second.buckets - 8) < 1e-6, progress)
+
+    cluster.config.rebalancer_max_bytes_per_second = nil
+    cluster:apply()
     output, code = command.run({ 'wait', cluster.config, '--interval', '0.1' })
-    t.contains(output, 'of 10 buckets moved')
     t.contains(output, 'Balanced.')
     t.eq(code, 0)
     t.eq(cluster.c1:call('vshard.storage.buckets_count'), 10)

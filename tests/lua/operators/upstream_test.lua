@@ -6,7 +6,11 @@ local shared = require('harness.shared')
 local t = require('harness.test')
 
 local running = shared(function()
-    return Cluster.start({ kind = 'upstream', replicasets = { 2, 1 } })
+    return Cluster.start({
+        kind = 'upstream',
+        replicasets = { 2, 1 },
+        config = { bucket_count = 6 },
+    })
 end)
 
 local function start()
@@ -19,7 +23,7 @@ t.test("roles and buckets of upstream's storages are shown", function()
     command.all_well(cluster.config)
     local status = command.json({ 'status', cluster.config })
     local a = status.replicasets[cluster.a.id]
-    t.eq({ a.master, a.buckets, a.ideal }, { cluster.a1.id, 15, 15 })
+    t.eq({ a.master, a.buckets, a.ideal }, { cluster.a1.id, 3, 3 })
     t.eq(a.instances[cluster.a2.id].role, 'replica')
     t.eq(a.instances[cluster.a2.id].version, nil)
     t.eq(status.rebalancer.instance, cluster.a1.id)
@@ -31,7 +35,7 @@ t.test("a drain of upstream's storages is followed to a pinned bucket, then to i
     t.ok(cluster.b1:call('vshard.storage.bucket_pin', pinned))
     cluster.b.config.weight = 0
     local plan = command.json({ 'plan', cluster.config })
-    t.eq(plan.moves, { { from = cluster.b.id, to = cluster.a.id, count = 14 } })
+    t.eq(plan.moves, { { from = cluster.b.id, to = cluster.a.id, count = 2 } })
     command.explains(cluster.config, { 'DRAIN_BLOCKED', '1 pinned bucket: ' .. pinned })
 
     t.ok(cluster.b1:call('vshard.storage.bucket_unpin', pinned))
