@@ -58,7 +58,7 @@ build/%/vshard/native.so: $(MODULE_SOURCES)
 	cargo build --release --lib --features $(FEATURE_$*) --target-dir '$(CARGO_TARGET_DIR)'
 	install -D '$(CARGO_TARGET_DIR)/release/libvshard.so' $@
 
-# The command mostly waits for the network. Unoptimised, it reuses what lints and tests compile.
+# The command mostly waits for the network. Unoptimised, it reuses what the lints compile.
 build/bin/vshard: $(COMMAND_SOURCES)
 	cargo build --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
 	install -D -s '$(CARGO_TARGET_DIR)/debug/vshard' $@

@@ -40,6 +40,10 @@ t.test("a drain of upstream's storages is followed to a pinned bucket, then to i
 
     t.ok(cluster.b1:call('vshard.storage.bucket_unpin', pinned))
     cluster:apply()
+    t.wait("upstream's rebalancer, which sleeps for 10 s after a false start", function()
+        cluster.a1:call('vshard.storage.rebalancer_wakeup')
+        return cluster.a1:call('vshard.storage.buckets_count') > 3
+    end)
     local status, code = command.json({ 'wait', cluster.config, '--interval', '0.1' })
     t.eq(code, 0)
     t.eq(status.replicasets[cluster.b.id].removal.is_safe, true)
