@@ -1,6 +1,7 @@
 -- A storage's side of `vshard.router.bootstrap`, and the creation of buckets. The router's plan
 -- is kept in `_schema`, under a key that upstream ignores, until every replicaset has its part.
 
+local atomic = require('vshard.storage.atomic')
 local buckets = require('vshard.storage.buckets')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
@@ -20,7 +21,7 @@ function bootstrap.create(first, count, at_end)
     local next_id, last = first, first + count - 1
     repeat
         local chunk_end = math.min(next_id + consts.BUCKET_CHUNK_SIZE - 1, last)
-        box.atomic(function()
+        atomic(function()
             for id = next_id, chunk_end do
                 buckets.admit(id, nil, 0)
                 buckets.turn(id, 'active')

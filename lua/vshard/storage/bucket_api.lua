@@ -1,5 +1,6 @@
 -- The public functions on buckets. Wrong arguments raise an error; a refusal is `nil, err`.
 
+local atomic = require('vshard.storage.atomic')
 local bootstrap = require('vshard.storage.bootstrap')
 local buckets = require('vshard.storage.buckets')
 local consts = require('vshard.consts')
@@ -162,14 +163,14 @@ end
 local function drop(id)
     local status = buckets.get(id).status
     if status ~= 'garbage' and status ~= 'receiving' then
-        box.atomic(buckets.turn, id, 'sent')
+        atomic(buckets.turn, id, 'sent')
         local deadline = host.clock() + DROP_PATIENCE
         repeat
             local ok, in_use = pcall(replicas.in_use, { id }, deadline)
             local is_read = ok and in_use[id] or refs.held({ id }, buckets.reads)[1]
         until not is_read or not buckets.changed:wait(0.01) and host.clock() >= deadline
     end
-    box.atomic(function()
+    atomic(function()
         buckets.turn(id, 'garbage')
         buckets.space():delete(id)
     end)

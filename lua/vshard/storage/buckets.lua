@@ -1,6 +1,7 @@
 -- The `_bucket` space: reads its records, changes them by accepted steps only, and follows every
 -- change, replicated ones too. It also knows which buckets a transfer is working on.
 
+local atomic = require('vshard.storage.atomic')
 local errors = require('vshard.error')
 local ffi = require('ffi')
 local host = require('vshard.host')
@@ -322,7 +323,7 @@ end
 ---@param change fun(id: integer, position: integer)
 function buckets.change(reign, ids, change)
     state.check_authority(reign)
-    box.atomic(function()
+    atomic(function()
         for position, id in ipairs(ids) do
             change(id, position)
         end

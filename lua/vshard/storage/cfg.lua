@@ -24,7 +24,7 @@ local events = {
     end,
     updated = function() end,
     is_needed = function(replicaset)
-        return replicaset.id == private.replicaset_id or rebalancer.needs(replicaset)
+        return replicaset == state.replicaset or rebalancer.needs(replicaset)
     end,
 }
 
@@ -78,7 +78,7 @@ local function adopt(config, replicaset_id, id)
             state.emit('disconnect')
         end)
     end
-    private.replicaset_id, state.config, state.cluster.events = replicaset_id, config, events
+    state.config, state.cluster.events = config, events
     state.cluster:configure(config)
     state.replicaset = state.cluster.replicasets[replicaset_id]
     state.instance, private.adopted = state.replicaset.instances[id], config
@@ -106,6 +106,8 @@ local function apply(cfg, given_id)
     config:log_warnings()
     adopt(config, replicaset_id, id)
     schema.ensure()
+    -- Any earlier, and a first master would be turned away by itself, having no user yet.
+    state.replicaset:demand()
     if not state.is_configured then
         state.is_configured = true
         state.emit('config')

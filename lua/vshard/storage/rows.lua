@@ -1,6 +1,7 @@
 -- A bucket's rows in the sharded spaces. They are read and written as the MessagePack that they
 -- are stored as, a bounded chunk at a time: see src/bindings/rows.rs.
 
+local atomic = require('vshard.storage.atomic')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local msgpack = require('msgpack')
@@ -117,7 +118,7 @@ end
 ---@return any
 local function transact(event, space, id, job)
     rows.writing = rows.writing + 1
-    local ok, result = pcall(box.atomic, function()
+    local ok, result = pcall(atomic, function()
         rows.on_bucket_event:run(event, id, { spaces = { space.name } })
         return job()
     end)

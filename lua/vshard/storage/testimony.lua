@@ -82,13 +82,15 @@ end
 function testimony.give_to_upstream(id)
     state.check_authority()
     local record = buckets.get(id)
-    return record
-        and {
+    -- With no record there must be no result at all: the asker takes a null for a record.
+    if record then
+        return {
             id = id,
             status = record.status,
             generation = record.generation,
             is_transfering = buckets.is_busy(id) or nil,
         }
+    end
 end
 
 return testimony

@@ -83,7 +83,8 @@ t.test('our changes to _bucket, forced and reverted ones too, suit an upstream r
     transfers.fill(cluster.a1, 1, 10)
     cluster.b1:call('app.put', 1e6 + 5, 30, 'in the way')
     t.wait('the row to be rejected', function()
-        return select(2, transfers.send(cluster.a1, 1, cluster.b)).name == 'BUCKET_RECV_DATA_ERROR'
+        local _, err = transfers.send(cluster.a1, 1, cluster.b)
+        return err.name == 'BUCKET_RECV_DATA_ERROR', err
     end)
     t.eq(transfers.wait_one_owner(cluster, 1, 10), 'a')
     for _, name in ipairs({ 'bucket_pin', 'bucket_unpin', 'bucket_pin', 'bucket_force_drop' }) do
@@ -91,6 +92,18 @@ t.test('our changes to _bucket, forced and reverted ones too, suit an upstream r
     end
     t.ok(cluster.a1:call('vshard.storage.bucket_force_create', 1))
     check_replication(cluster)
+end)
+
+t.test("upstream's recovery gets no result, not a null, for a bucket that is not here", function()
+    local cluster = Cluster.start({ replicasets = { 1, 1 } })
+    local conn = require('net.box').connect(Cluster.uri(cluster.a1.address))
+    t.defer(function()
+        conn:close()
+    end)
+    t.wait('an answer', function()
+        return conn:call('vshard.storage._call', { 'recovery_bucket_stat', 1 }).status == 'active'
+    end)
+    t.eq(select('#', conn:call('vshard.storage._call', { 'recovery_bucket_stat', 30 })), 0)
 end)
 
 -- Such a release has neither the `extended` answer nor the commands that came with `readonly`.
