@@ -65,7 +65,8 @@ end
 ---@param args? any[]
 ---@return boolean?, any, any, any
 local function call(id, mode, name, args)
-    local counts, allowed = reads, false
+    local counts = reads
+    local allowed
     if mode == 'write' then
         counts = writes
         allowed = access[id] == WRITE and state.is_master and not state.is_resigning
