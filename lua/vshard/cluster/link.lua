@@ -62,7 +62,7 @@ function Link.new(instance)
     return setmetatable({
         instance = instance,
         native = handle,
-        address = handle:address(),
+        address = wire.address(handle),
         state = 'connecting',
         is_retired = false,
         is_flush_due = false,

@@ -15,6 +15,9 @@ local STACK, TYPE, MESSAGE, CODE, FIELDS = 0, 0, 3, 5, 6
 
 local data, error_code, error_message
 
+---A link is entered by its methods here.
+function wire.address() end
+
 ---@param link vshard.Link
 ---@param func string
 ---@param args any

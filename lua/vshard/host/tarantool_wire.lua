@@ -45,20 +45,35 @@ end
 
 local scratch = buffer.ibuf()
 
+---What the functions below take for a link. LuaJIT cannot compile passing a light userdata.
+---@param handle any
+---@return any
+function wire.address(handle)
+    return ffi.cast('void *', handle:address())
+end
+
+---Frames the arguments in `scratch`. No trace goes on through `pcall`, so this is a function of
+---its own, which LuaJIT compiles from its start.
 ---@param link vshard.Link
----@param ticket integer
----@param func string The rest repeat the request, to learn why it was refused.
----@param args any
+---@param func string
 ---@param size integer
 ---@param bucket integer
 ---@param is_write boolean
 ---@return integer? slot, boolean|string needs_flush_or_reason
-local function redeem(link, ticket, func, args, size, bucket, is_write)
+local function frame(link, func, size, bucket, is_write)
+    local ticket = c_send(link.address, bucket, is_write, func, #func, scratch.rpos, size)
+    local slot, detail
     if ticket >= 0 then
-        return bit.rshift(ticket, 1), bit.band(ticket, 1) == 1
+        slot, detail = bit.rshift(ticket, 1), bit.band(ticket, 1) == 1
+    else
+        -- The slow way tells why the request was refused.
+        slot, detail = link.native:send(func, ffi.string(scratch.rpos, size), bucket, is_write)
+        detail = detail or true
     end
-    local slot, reason = link.native:send(func, ffi.string(args, size), bucket, is_write)
-    return slot, reason or true
+    if size > LARGEST_KEPT_BUFFER then
+        scratch:recycle()
+    end
+    return slot, detail
 end
 
 ---Queues a call, routed unless `bucket` is 0.
@@ -74,13 +89,7 @@ function wire.send(link, func, args, bucket, is_write)
     if not ok then
         return nil, size
     end
-    local start = scratch.rpos
-    local ticket = c_send(link.address, bucket, is_write, func, #func, start, size)
-    local slot, detail = redeem(link, ticket, func, start, size, bucket, is_write)
-    if size > LARGEST_KEPT_BUFFER then
-        scratch:recycle()
-    end
-    return slot, detail
+    return frame(link, func, size, bucket, is_write)
 end
 
 ---@param link vshard.Link

@@ -229,14 +229,19 @@ function api.buckets_info(id)
     local infos, space = setmetatable({}, map_mt), buckets.space()
     for _, tuple in ipairs(space and space:select(host.lower(id)) or {}) do
         local bucket = tuple[1]
-        ---@type table, integer
-        local info, access =
-            buckets.get(bucket), --[[@as table]]
-            buckets.look_up_access(bucket)
+        local record = buckets.get(bucket) --[[@as vshard.Record]]
+        local access = buckets.look_up_access(bucket)
         local reads, writes = buckets.reads[bucket] or 0, buckets.writes[bucket] or 0
-        info.id, infos[bucket] = bucket, info
-        info.ref_ro, info.ref_rw = reads > 0 and reads or nil, writes > 0 and writes or nil
-        info.ro_lock, info.rw_lock = access < buckets.READ or nil, access < buckets.WRITE or nil
+        infos[bucket] = {
+            id = bucket,
+            status = record.status,
+            destination = record.destination,
+            generation = record.generation,
+            ref_ro = reads > 0 and reads or nil,
+            ref_rw = writes > 0 and writes or nil,
+            ro_lock = access < buckets.READ or nil,
+            rw_lock = access < buckets.WRITE or nil,
+        }
     end
     return infos
 end
