@@ -16,7 +16,7 @@ local function clean_environment()
 end
 
 local function run(argv, dir, env)
-    local options = { dir = dir, env = env or clean_environment(), timeout = 550 }
+    local options = { dir = dir, env = env or clean_environment(), timeout = 550, group = true }
     local output, code = process.run(argv, options)
     t.eq(code, 0, output)
     return output
@@ -31,9 +31,9 @@ local function new_directory()
 end
 
 -- Runs a LuaRocks command that installs the rock in a new tree, and returns the tree.
-local function install(lua_version, command, file, dir, env)
+local function install(lua_version, command, file, dir)
     local tree = new_directory()
-    run({ 'luarocks', '--lua-version=' .. lua_version, command, '--tree', tree, file }, dir, env)
+    run({ 'luarocks', '--lua-version=' .. lua_version, command, '--tree', tree, file }, dir)
     return tree
 end
 
@@ -136,8 +136,5 @@ t.test('the rockspec builds from a git+file:// URL', function()
     local copy = assert(io.open(dir .. '/vshard-scm-1.rockspec', 'w'))
     copy:write(text)
     copy:close()
-    -- The dependencies that the checkout has compiled serve the clone too.
-    local env = clean_environment()
-    env.CARGO_TARGET_DIR = env.CARGO_TARGET_DIR or paths.root .. '/target'
-    works(install('5.1', 'build', 'vshard-scm-1.rockspec', dir, env), '5.1', 'luajit', 'return')
+    works(install('5.1', 'build', 'vshard-scm-1.rockspec', dir), '5.1', 'luajit', 'return')
 end)
