@@ -2,60 +2,12 @@
 -- takes and drops its reference here; anything else is left to `refs.lua`.
 
 local buckets = require('vshard.storage.buckets')
-local errors = require('vshard.error')
+local invoke = require('vshard.storage.invoke')
 local refs = require('vshard.storage.refs')
 local state = require('vshard.storage.state')
 
 local access, reads, writes = buckets.access, buckets.reads, buckets.writes
 local READ, WRITE = buckets.READ, buckets.WRITE
-local find_function = (package.loaded['box.internal'] or box.internal).call_loadproc
-local box, pcall, type, unpack = box, pcall, type, unpack
-
--- Where a tuple can travel with its format, callers still expect a plain array.
-local is_tuple = box.tuple.format and box.tuple.is
-local NO_ARGS = {}
-
----@param value any
----@return any
-local function plain(value)
-    return type(value) == 'cdata' and is_tuple(value) and value:totable() or value
-end
-
----Like `pcall`, for a function's name. The error is ready to be returned.
----@param name any
----@param args any
----@return boolean, any, any, any
-local function invoke(name, args)
-    if args == nil then
-        args = NO_ARGS
-    elseif type(args) ~= 'table' and not box.tuple.is(args) then
-        return false, errors.make("the function's arguments must be an array")
-    elseif type(args) ~= 'table' then
-        args = args:totable()
-    end
-    local stored = type(name) == 'string' and box.func[name]
-    local ok, first, second, third
-    if stored then
-        ok, first, second, third = pcall(stored.call, stored, args)
-    else
-        local is_found, func, object = pcall(find_function, tostring(name))
-        if not is_found then
-            return false, errors.make(func)
-        elseif object ~= nil then
-            ok, first, second, third = pcall(func, object, unpack(args))
-        else
-            ok, first, second, third = pcall(func, unpack(args))
-        end
-    end
-    if not ok then
-        box.rollback()
-        -- Tarantool 3 keeps the original error in the field `details`.
-        return false, errors.make(box.error.new(box.error.PROC_LUA, first))
-    elseif is_tuple then
-        return true, plain(first), plain(second), plain(third)
-    end
-    return true, first, second, third
-end
 
 ---Returns true and up to three results; `false, err` if the function failed; `nil, err` if it
 ---was refused.
@@ -64,7 +16,7 @@ end
 ---@param name string
 ---@param args? any[]
 ---@return boolean?, any, any, any
-local function call(id, mode, name, args)
+return function(id, mode, name, args)
     local counts = reads
     local allowed
     if mode == 'write' then
@@ -105,5 +57,3 @@ local function call(id, mode, name, args)
     end
     return ok
 end
-
-return { call = call, invoke = invoke }

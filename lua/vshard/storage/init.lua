@@ -75,7 +75,7 @@ for name, func in pairs(guarded) do
     end
 end
 
-storage.call = require('vshard.storage.call').call
+storage.call = require('vshard.storage.call')
 storage.cfg = require('vshard.storage.cfg')
 storage.internal = require('vshard.compat.storage_internal')
 storage.on_master_enable = role.trigger_setter(true)

@@ -1,8 +1,8 @@
 -- A storage's side of `map_callrw`: the commands that take a reference and run the function.
 
 local buckets = require('vshard.storage.buckets')
-local call = require('vshard.storage.call')
 local errors = require('vshard.error')
+local invoke = require('vshard.storage.invoke')
 local state = require('vshard.storage.state')
 local turns = require('vshard.storage.turns')
 
@@ -91,7 +91,7 @@ end
 ---@param args? any[]
 ---@return true, any
 function map.storage_map(id, name, args)
-    local ok, result = turns.use_reference(id, call.invoke, name, args)
+    local ok, result = turns.use_reference(id, invoke, name, args)
     if not ok then
         error(result, 0)
     elseif result == nil then

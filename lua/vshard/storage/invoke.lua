@@ -1,0 +1,104 @@
+-- Runs a user's function by its name, as a call over the network would.
+--
+-- Tarantool gives each request a new Lua stack of 40 slots, and growing it makes more garbage
+-- than all else in a small call. So the usual call keeps its frames small, and enters no C
+-- function, each of which asks for 20 free slots.
+
+local errors = require('vshard.error')
+
+local find_function = (package.loaded['box.internal'] or box.internal).call_loadproc
+local box, globals, pcall, rawget, type = box, _G, pcall, rawget, type
+
+-- Where a tuple can travel with its format, callers still expect a plain array.
+local is_tuple = box.tuple.format and box.tuple.is
+local MOST_PATHS = 10000
+local NO_ARGS = {}
+
+---@type table<string, string[]> The keys that lead from the globals to a function, by its name.
+local paths = {}
+local path_count = 0
+
+---@param value any
+---@return any
+local function plain(value)
+    return type(value) == 'cdata' and is_tuple(value) and value:totable() or value
+end
+
+---@param ok boolean
+---@return boolean, any, any, any
+local function finish(ok, first, second, third)
+    if not ok then
+        box.rollback()
+        -- Tarantool 3 keeps the original error in the field `details`.
+        return false, errors.make(box.error.new(box.error.PROC_LUA, first))
+    elseif is_tuple then
+        return true, plain(first), plain(second), plain(third)
+    end
+    return true, first, second, third
+end
+
+---@param name any
+local function remember_path(name)
+    if type(name) == 'string' and name:find('^[%w_.]+$') and path_count < MOST_PATHS then
+        path_count = path_count + (paths[name] and 0 or 1)
+        paths[name] = name:split('.') ---@diagnostic disable-line: undefined-field
+    end
+end
+
+---@param name any
+---@param args any
+---@return boolean, any, any, any
+local function invoke_generally(name, args)
+    if args == nil then
+        args = NO_ARGS
+    elseif box.tuple.is(args) then
+        args = args:totable()
+    elseif type(args) ~= 'table' then
+        return false, errors.make("the function's arguments must be an array")
+    end
+    local stored = type(name) == 'string' and box.func[name]
+    if stored then
+        return finish(pcall(stored.call, stored, args))
+    end
+    local is_found, func, object = pcall(find_function, tostring(name))
+    if not is_found then
+        return false, errors.make(func)
+    elseif object ~= nil then
+        return finish(pcall(func, object, unpack(args)))
+    end
+    remember_path(name)
+    return finish(pcall(func, unpack(args)))
+end
+
+---The function that a known path leads to now, unless the name is a stored function's.
+---@param name any
+---@return function?
+local function follow_path(name)
+    local path, target = paths[name], globals
+    if not path or box.func[name] then
+        return nil
+    end
+    for i = 1, #path do
+        target = type(target) == 'table' and rawget(target, path[i])
+    end
+    return type(target) == 'function' and target or nil
+end
+
+---Returns true and the first three results, or false and an error. It raises none.
+---@param name any
+---@param args any
+---@return boolean, any, any, any
+return function(name, args)
+    local func = follow_path(name)
+    local count = func and type(args) == 'table' and #args
+    if count == 1 then
+        return finish(pcall(func, args[1]))
+    elseif count == 2 then
+        return finish(pcall(func, args[1], args[2]))
+    elseif count == 3 then
+        return finish(pcall(func, args[1], args[2], args[3]))
+    elseif count == 0 then
+        return finish(pcall(func))
+    end
+    return invoke_generally(name, args)
+end
