@@ -208,13 +208,12 @@ local function collector_of(family, registry)
     function collector.collect()
         local observations, now = {}, require('fiber').time64()
         for i, sample in ipairs(samples_of(family)) do
-            local labels = table.copy(registry.label_pairs)
-            for name, value in pairs(sample.labels) do
-                labels[name] = value
+            for name, value in pairs(registry.label_pairs or {}) do
+                sample.labels[name] = sample.labels[name] or value
             end
             observations[i] = {
                 metric_name = sample.name,
-                label_pairs = labels,
+                label_pairs = sample.labels,
                 value = sample.value,
                 timestamp = now,
             }

@@ -167,6 +167,12 @@ pub fn plan(source: &Source, timeout: Duration, output: &Output) -> Result<Outco
     })
 }
 
+/// A replica's count of buckets may be out of date, so only the masters' will do.
+fn is_settled(status: &ClusterStatus) -> bool {
+    status.rebalancer.state == State::Balanced
+        && status.replicasets.values().all(|replicaset| replicaset.master.is_some())
+}
+
 pub fn wait(
     source: &Source,
     timeout: Option<Duration>,
@@ -181,7 +187,7 @@ pub fn wait(
         ProgressBar::new(0).with_style(style.map_err(io::Error::other)?.progress_chars("#>-"));
     let (mut most_left, mut last_line) = (0, String::new());
     let mut status = look(&config, time_left().min(LOOK))?;
-    while status.rebalancer.state != State::Balanced {
+    while !is_settled(&status) {
         let line = render::waiting_for(&status);
         if let Some(progress) = &status.rebalancer.progress {
             let moved = progress.moved.map_or(0, |moved| moved.buckets);
@@ -204,12 +210,12 @@ pub fn wait(
         status = next;
     }
     bar.finish_and_clear();
-    let is_balanced = status.rebalancer.state == State::Balanced;
+    let is_balanced = is_settled(&status);
     output.show(&status, |page| {
         page.status(&status);
         if !is_balanced {
             page.gap();
-            page.text("The time is up, and the cluster is not balanced.");
+            page.text("The time is up, and the cluster is not known to be balanced.");
         }
     })?;
     Ok(if is_balanced { Outcome::Well } else { Outcome::NoVerdict })

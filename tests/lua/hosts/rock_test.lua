@@ -107,6 +107,7 @@ t.test('the rock for Lua 5.1 serves Tarantool and LuaJIT, which exit cleanly', f
     works(tree, '5.1', paths.tarantool, 'exit')
     works(tree, '5.1', 'luajit', 'exit')
     works(tree, '5.1', 'luajit', 'return')
+    t.contains(run({ tree .. '/bin/vshard', '--help' }, tree), 'doctor')
 end)
 
 t.test('the rock for Lua 5.4 serves it, and it exits cleanly', function()

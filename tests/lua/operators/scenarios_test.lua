@@ -53,6 +53,7 @@ t.test('a replicaset whose instances are all read-only is named, with their stat
         'box.cfg{read_only = false}',
     })
     t.eq(alert_names(cluster.config), { 'MISSING_MASTER' })
+    t.eq(select(2, command.run({ 'wait', cluster.config, '--timeout', '0.5' })), 3)
     cluster:set_writable(cluster.b2, true)
     command.all_well(cluster.config)
 end)
