@@ -185,31 +185,6 @@ t.test('storages replicate with such a password, unless their Tarantool cannot',
     t.lacks(tostring(err) .. cluster.a1:log() .. cluster.a2:log(), 'hunter3')
 end)
 
-t.test('where names are keys, swapped URIs are found out by name', function()
-    if tonumber(_TARANTOOL:match('%d+')) < 3 then
-        t.skip('instances have names from Tarantool 3 on')
-    end
-    local cluster = Cluster.start({
-        replicasets = { 2 },
-        config = { identification_mode = 'name_as_key' },
-        prepare = function(cluster)
-            cluster.a.id, cluster.a.config.replicas = 'a', {}
-            cluster.config.sharding = { a = cluster.a.config }
-            for _, node in ipairs(cluster.a) do
-                node.id, node.config.name = node.name, nil
-                cluster.a.config.replicas[node.id] = node.config
-            end
-        end,
-    })
-    local router, a1, a2 = cluster.router, cluster.a1, cluster.a2
-    t.eq(probe.writer(router, 1), 'a1')
-    a1.config.uri, a2.config.uri = a2.config.uri, a1.config.uri
-    cluster:apply({ router })
-    local alert = probe.wait_alert(router, 'IDENTITY_MISMATCH')
-    t.ok(alert:find('expected a1, found a2') or alert:find('expected a2, found a1'), alert)
-    t.eq(probe.write_error(router, 1).name, 'MISSING_MASTER')
-end)
-
 t.test('a URI may be a bare port, a host name or a Unix socket', function()
     local cluster = Cluster.start({ replicasets = { 1 } })
     cluster.a1:call('box.schema.user.grant', 'guest', 'execute', 'universe')

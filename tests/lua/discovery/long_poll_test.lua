@@ -7,8 +7,8 @@ local t = require('harness.test')
 local NET_MSG_MAX = 32
 
 -- A master with few messages to spare, and a connection to it. No router takes up its room.
-local function start()
-    local cluster = Cluster.new({ config = { net_msg_max = NET_MSG_MAX } })
+local function start(master)
+    local cluster = Cluster.new({ master = master, config = { net_msg_max = NET_MSG_MAX } })
     cluster:add_replicaset(1)
     local connection = net_box.connect(cluster.a1.config.uri)
     t.defer(function()
@@ -27,7 +27,7 @@ local function answer(future)
 end
 
 t.test('a long poll is answered when the role changes, or at once if it has', function()
-    local cluster, connection = start()
+    local cluster, connection = start('auto')
     t.eq(answer(poll(connection, false, 1000)), 'changed')
     t.eq(answer(poll(connection, true, 0.01)), 'unchanged')
 
@@ -39,7 +39,8 @@ t.test('a long poll is answered when the role changes, or at once if it has', fu
 end)
 
 t.test('an eighth of net_msg_max is parked, for a few seconds; the rest must poll', function()
-    local _, connection = start()
+    -- In an auto replicaset the storage's own search would park a call too.
+    local _, connection = start('fixed')
     local polls = {}
     for i = 1, 3 * NET_MSG_MAX do
         polls[i] = poll(connection, true, 1000)
