@@ -1,0 +1,63 @@
+-- `make chaos`: FAULTS faults (1,000), in rounds on fresh clusters, with seeds from SEED on.
+
+local fio = require('fio')
+
+local tests = fio.dirname(fio.dirname(fio.abspath(arg[0])))
+package.path = ('%s/?.lua;%s/lua/?.lua;%s'):format(tests, tests, package.path)
+
+local round = require('chaos.round')
+local t = require('harness.test')
+
+local ROUND_FAULTS = 50
+local MOST_SHOWN = 20
+
+local function setting(name, default)
+    local text = os.getenv(name) or ''
+    if text ~= '' and not text:match('^[1-9]%d*$') then
+        io.stderr:write(name, ' must be a whole number above 0\n')
+        os.exit(2)
+    end
+    return tonumber(text) or default
+end
+
+local first_seed, fault_count = setting('SEED', os.time()), setting('FAULTS', 1000)
+local rounds, passed, totals, kinds = math.ceil(fault_count / ROUND_FAULTS), 0, {}, {}
+
+local function add(sums, counts)
+    for name, count in pairs(counts) do
+        sums[name] = (sums[name] or 0) + count
+    end
+end
+
+local function list(counts)
+    local parts = {}
+    for name, count in pairs(counts) do
+        table.insert(parts, ('%s %d'):format(name:gsub('_', ' '), count))
+    end
+    table.sort(parts)
+    return table.concat(parts, ', ')
+end
+
+for i = 0, rounds - 1 do
+    local seed, count = first_seed + i, math.min(ROUND_FAULTS, fault_count - i * ROUND_FAULTS)
+    t.test(('SEED=%d FAULTS=%d'):format(seed, count), function()
+        local story = {}
+        t.defer(function(failed)
+            print(failed and table.concat(story, '\n') or story[#story])
+        end)
+        local violations, counts, dealt = round(seed, count, function(line)
+            table.insert(story, os.date('        %H:%M:%S ') .. line)
+        end)
+        t.eq({ unpack(violations, 1, math.min(#violations, MOST_SHOWN)) }, {})
+        table.insert(story, '        ' .. list(counts))
+        add(totals, counts)
+        add(kinds, dealt)
+        passed = passed + 1
+    end)
+end
+
+t.run()
+print(('Tarantool %s: %d of %d rounds passed'):format(_TARANTOOL, passed, rounds))
+print(list(totals))
+print(list(kinds))
+os.exit(passed == rounds and 0 or 1)
