@@ -10,7 +10,7 @@ local workload = require('chaos.workload')
 
 local BUCKET_COUNT = 240
 -- Rebalancing must go on, and in the end come to rest, this soon after the faults are mended.
-local PATIENCE = 120
+local PATIENCE = 60
 local TRAP_TIME = 0.5
 
 local Arena = {}

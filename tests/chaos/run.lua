@@ -8,6 +8,8 @@ package.path = ('%s/?.lua;%s/lua/?.lua;%s'):format(tests, tests, package.path)
 local round = require('chaos.round')
 local t = require('harness.test')
 
+io.stdout:setvbuf('line')
+
 local ROUND_FAULTS = 50
 local MOST_SHOWN = 20
 

@@ -231,7 +231,6 @@ function call.perform(replicaset, request, link, outcome, value)
             native.retry(failure, is_write, replicaset.is_auto, request.attempts)
         if failure == 'timed_out' then
             replicaset.cluster.native:note_timeout(replicaset.id, link.instance.id)
-            link:probe(replicaset.cluster.config.options.failover.ping_timeout)
         end
         if recheck then
             replicaset:recheck()

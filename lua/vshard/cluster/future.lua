@@ -87,7 +87,11 @@ function Future:await(timeout, seen)
     while not self.outcome and #self.pushes <= seen do
         host.check_cancelled()
         if not self.cond:wait(math.max(deadline - host.clock(), 0)) then
-            return self.outcome ~= false or #self.pushes > seen
+            local has_news = self.outcome ~= false or #self.pushes > seen
+            if not has_news and timeout > 0 then
+                self.link:probe()
+            end
+            return has_news
         end
     end
     return true

@@ -336,17 +336,18 @@ function Link:wait_on(waiter, deadline)
     if not waiter.outcome then
         self:abandon(waiter, true)
         waiter.outcome, waiter.value = 'timed_out', nil
+        self:probe()
     end
 end
 
 ---After a timeout: finds out whether this connection alone has gone dead, as one that a
 ---firewall has forgotten does, while the monitor's own is well.
----@param timeout number
-function Link:probe(timeout)
+function Link:probe()
     if self.is_probing or self.is_retired or self.state ~= 'open' then
         return
     end
     self.is_probing = true
+    local timeout = self.instance.replicaset.cluster.config.options.failover.ping_timeout
     host.spawn('vshard.link.probe', function()
         local started, waiter = clock(), { cond = host.cond(), outcome = false }
         if self.state == 'open' then
