@@ -40,7 +40,7 @@ ROCK_DIR := dist$(if $(filter 5.4,$(LUA_VERSION)),/lua5.4)
 ROCK_TREE := $(CURDIR)/build/rock-$(LUA_VERSION)
 
 .PHONY: help build module demo test lint lint-rust lint-lua test-rust test-lua format bench \
-	soak scale fuzz rock rock-files install clean
+	chaos soak scale fuzz rock rock-files install clean
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
 # Every feature's library has the same name in cargo's directory.
@@ -97,6 +97,9 @@ format: setup-lint ## Format the Rust and the Lua
 
 bench: setup-run build/5.1/vshard/native.so ## Run the benchmarks
 	$(TARANTOOL) benches/run.lua
+
+chaos: setup-run build/5.1/vshard/native.so ## Inject FAULTS real faults (1,000), seeded by SEED
+	$(TARANTOOL) tests/chaos/run.lua
 
 soak: ## Run the simulator on a million seeds; SEEDS=n changes that, SEED=n replays one run
 	SEEDS=$(or $(SEEDS),1000000) \

@@ -3,6 +3,7 @@
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
+local tasks = require('vshard.tasks')
 
 local FIRST_BACKOFF = 0.02
 local LONGEST_BACKOFF = 2
@@ -72,6 +73,7 @@ function Service:repeat_steps(run)
         local wait = pause or self.backoff
         self.backoff = pause and FIRST_BACKOFF or math.min(wait * 2, LONGEST_BACKOFF)
         run.cond:wait(run.is_due and 0 or wait)
+        host.check_cancelled()
     end
 end
 
@@ -81,10 +83,12 @@ function Service:start()
     end
     local run = { cond = host.cond(), is_due = true }
     self.run, self.activity, self.problem, self.backoff = run, 'starting', nil, FIRST_BACKOFF
-    self.fiber = host.spawn(self.fiber_name, function()
-        pcall(self.repeat_steps, self, run)
+    self.fiber = tasks.spawn(self.fiber_name, function()
+        self:repeat_steps(run)
+    end, function()
         if self.run == run then
             self:stop()
+            self:start()
         end
     end)
 end

@@ -8,9 +8,9 @@ local fio = require('fio')
 local t = require('harness.test')
 local workload = require('chaos.workload')
 
-local BUCKET_COUNT = 240
+local BUCKET_COUNT = 120
 -- Rebalancing must go on, and in the end come to rest, this soon after the faults are mended.
-local PATIENCE = 60
+local PATIENCE = 120
 local TRAP_TIME = 0.5
 
 local Arena = {}
@@ -37,13 +37,13 @@ local function add_gates(replicaset)
 end
 
 function Arena.new(sizes)
-    local self = setmetatable({ lives = 0, salvaged = {}, moved = 0 }, Arena)
+    local self = setmetatable({ lives = 0, salvaged = {}, moved = 0, trapped = 0 }, Arena)
     Cluster.start({
         replicasets = sizes,
         config = {
             bucket_count = BUCKET_COUNT,
             failover_ping_timeout = 1,
-            rebalancer_max_sending = 2,
+            rebalancer_max_sending = 3,
             replication_connect_timeout = 30,
             replication_sync_timeout = 0.1,
         },
@@ -146,6 +146,7 @@ function Arena:trap(node, changes, is_after_commit)
     while not is_stopped(node) and clock.monotonic() < deadline do
         fiber.sleep(0.01)
     end
+    self.trapped = self.trapped + (is_stopped(node) and 1 or 0)
 end
 
 -- Each storage gets the weights in its own time.

@@ -40,7 +40,12 @@ function faults.lost_disk(arena, blow)
     blow.master.log_gate:set_stalled(false)
     arena:destroy_disk(blow.master)
     arena:promote(blow.replica)
+    fiber.sleep(blow.duration)
+    -- Tarantool 2.6 can leave a row out of a new replica if it is committed as the join begins.
+    arena.cluster:set_writable(blow.replica, false)
+    arena.cluster:sync(blow.replicaset)
     arena:start(blow.master, false)
+    arena:promote(blow.replica)
 end
 
 -- The master dies just before or after it commits a change of `_bucket`.

@@ -4,6 +4,9 @@ local errno = require('errno')
 local fiber = require('fiber')
 local socket = require('socket')
 
+-- A server would log its start and its end.
+require('log').level(2)
+
 local CHUNK_BYTES = 256 * 1024
 local WRITE_TIME = 0.1
 
@@ -25,6 +28,9 @@ function Gate:pump(pipe, from, to)
         local bytes = from:sysread(CHUNK_BYTES)
         if bytes == '' or not bytes and from:errno() ~= errno.EAGAIN then
             break
+        end
+        if self.marker and bytes and bytes:find(self.marker, 1, true) then
+            pipe.marker = self.marker
         end
         while self.is_stalled and not pipe.is_cut do
             self.changed:wait()
@@ -93,12 +99,17 @@ function Gate:set_stalled(is_stalled)
     self.changed:broadcast()
 end
 
--- The connections that `pick()` chooses carry nothing from now on, and their clients are never
+-- A connection that carries this text from now on gets it as its `marker`.
+function Gate:watch_for(marker)
+    self.marker = marker
+end
+
+-- The connections that `pick` chooses carry nothing from now on, and their clients are never
 -- told. The function that is returned tells the server, as its keepalive would.
 function Gate:forget(pick)
     local forgotten = {}
     for pipe in pairs(self.pipes) do
-        if pick() then
+        if pick(pipe) then
             pipe.is_forgotten = true
             table.insert(forgotten, pipe)
         end

@@ -39,7 +39,8 @@ end
 local function unsettle(arena, random)
     local counts, poorest, weights = {}, 1, {}
     for i, replicaset in ipairs(arena.cluster.replicasets) do
-        counts[i], weights[i] = replicaset.master:call('vshard.storage.buckets_count'), random(3) - 1
+        counts[i], weights[i] =
+            replicaset.master:call('vshard.storage.buckets_count'), random(3) - 1
         poorest = counts[i] < counts[poorest] and i or poorest
     end
     weights[poorest] = 8
@@ -82,7 +83,9 @@ return function(seed, fault_count, tell)
             fiber.sleep(blow.delay)
             dealt, kinds[blow.kind] = dealt + 1, (kinds[blow.kind] or 0) + 1
             local text = 'fault %d: %s; master %s, replica %s, victim %s'
-            tell(text:format(dealt, blow.kind, blow.master.name, blow.replica.name, blow.victim.name))
+            tell(
+                text:format(dealt, blow.kind, blow.master.name, blow.replica.name, blow.victim.name)
+            )
             faults[blow.kind](arena, blow)
         end)
     end
@@ -106,5 +109,6 @@ return function(seed, fault_count, tell)
     local violations, counts = history.judge(record)
     table.move(record.violations, 1, #record.violations, #violations + 1, violations)
     counts.faults, counts.buckets_moved, counts.maps = dealt, arena.moved, record.maps
+    counts.traps_sprung = arena.trapped
     return violations, counts, kinds
 end

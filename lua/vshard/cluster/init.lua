@@ -3,15 +3,13 @@
 
 local Replicaset = require('vshard.cluster.replicaset')
 local host = require('vshard.host')
-local log = require('vshard.log')
 local native = require('vshard.native')
+local tasks = require('vshard.tasks')
 
 -- The fiber also wakes this often with no news: a fork leaves no thread to send any.
 local TICK = 1
 -- A storage stops watching a replicaset that it has not used for this long.
 local IDLE_TIME = 90
--- A failure of a background task is an alert for this long.
-local CRASH_ALERT_TIME = 3600
 -- The runtime ends a survey at its timeout. This much later, the survey itself has been lost.
 local SURVEY_GRACE = 10
 
@@ -29,7 +27,6 @@ local SURVEY_GRACE = 10
 ---@field private aliases table<string, vshard.Replicaset>
 ---@field private opening table<integer, vshard.Link>
 ---@field private surveys table<integer, { done: vshard.Cond, status: table? }>
----@field private crash? { text: string, at: number }
 ---@field private swept_at number
 local Cluster = require('vshard.reload').class('Cluster')
 
@@ -47,7 +44,7 @@ function Cluster.new(name, config, events)
         surveys = {},
         swept_at = host.clock(),
     }, Cluster)
-    host.spawn('vshard.news.' .. name, cluster.follow_news, cluster)
+    cluster:start_following('vshard.news.' .. name)
     return cluster
 end
 
@@ -124,19 +121,6 @@ function Cluster:survey(timeout)
 end
 
 ---@private
----@param text string
-function Cluster:note_crash(text)
-    self.crash = { text = text, at = host.clock() }
-    log.error('a background task failed and was restarted: %s', text)
-end
-
----What went wrong in a background task lately, if anything did.
----@return string?
-function Cluster:recent_crash()
-    return self.crash and host.clock() < self.crash.at + CRASH_ALERT_TIME and self.crash.text or nil
-end
-
----@private
 function Cluster:release_idle()
     local now = host.clock()
     if self.events.is_needed and now > self.swept_at + IDLE_TIME / 4 then
@@ -174,7 +158,7 @@ function Cluster:apply_news()
         end
     end
     for _, text in ipairs(news.crashes) do
-        self:note_crash(text)
+        tasks.note_crash(text)
     end
     if next(news.views) then
         self.events.updated()
@@ -182,22 +166,30 @@ function Cluster:apply_news()
     self:release_idle()
 end
 
----@package
+---@private
 function Cluster:follow_news()
     local descriptor = self.native:descriptor()
     while not self.is_stopped do
         host.iowait(descriptor, 'R', TICK)
-        if not pcall(host.check_cancelled) then
-            return
-        end
+        host.check_cancelled()
         if not self.is_stopped then
             local ok, err = pcall(self.apply_news, self)
             if not ok then
-                self:note_crash(tostring(err))
+                tasks.note_crash(tostring(err))
             end
         end
     end
     self.native:close()
+end
+
+---@package
+---@param fiber_name string
+function Cluster:start_following(fiber_name)
+    tasks.spawn(fiber_name, function()
+        self:follow_news()
+    end, function()
+        self:start_following(fiber_name)
+    end)
 end
 
 ---Ends the runtime's tasks. Each connection closes once its calls in flight have ended.

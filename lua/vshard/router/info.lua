@@ -3,6 +3,7 @@
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local host = require('vshard.host')
+local tasks = require('vshard.tasks')
 
 local STATUS = consts.STATUS
 
@@ -142,7 +143,7 @@ function info.router(router, opts)
         { STATUS.RED, 'INVALID_CFG', findings.miscount },
         { STATUS.RED, 'DOUBLED_BUCKETS', findings.doubled },
         { STATUS.RED, 'LOST_BUCKETS', not router.write_refusal and findings.lost },
-        { STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', router.cluster:recent_crash() },
+        { STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', tasks.recent_crash() },
     }) do
         if check[3] then
             alert(check[1], errors.new(check[2], check[3]))

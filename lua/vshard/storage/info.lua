@@ -12,6 +12,7 @@ local recovery = require('vshard.storage.recovery')
 local replicas = require('vshard.storage.replicas')
 local role = require('vshard.storage.role')
 local state = require('vshard.storage.state')
+local tasks = require('vshard.tasks')
 
 local STATUS = consts.STATUS
 
@@ -129,8 +130,8 @@ local function check_services(raise)
     if gc:lasting_problem() then
         raise(STATUS.YELLOW, 'BUCKET_GC_ERROR', gc.problem)
     end
-    if state.cluster:recent_crash() then
-        raise(STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', state.cluster:recent_crash())
+    if tasks.recent_crash() then
+        raise(STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', tasks.recent_crash())
     end
 end
 

@@ -1,0 +1,62 @@
+-- A connection that goes silent for good, while the monitor's own to the same instance is well.
+
+local paths = require('harness.paths')
+
+package.path = paths.root .. '/tests/?.lua;' .. package.path
+
+local Arena = require('chaos.arena')
+local probe = require('harness.probe')
+local shared = require('harness.shared')
+local t = require('harness.test')
+local transfers = require('harness.transfers')
+
+local gated = shared(function()
+    local cluster = Arena.new({ 1, 1 }).cluster
+    cluster.a1:call('vshard.storage.rebalancer_disable')
+    return cluster
+end)
+
+-- Silences the connections on which `marker` passes to the node while `job` runs.
+local function silence(node, marker, job)
+    node.call_gate:watch_for(marker)
+    job()
+    local count = 0
+    node.call_gate:forget(function(pipe)
+        count = count + (pipe.marker == marker and 1 or 0)
+        return pipe.marker == marker
+    end)()
+    t.ok(count > 0)
+end
+
+local function recovers(node, marker, job)
+    silence(node, marker, function()
+        t.wait('the first call', job)
+    end)
+    t.eq(job(), nil)
+    t.wait('a new connection', job)
+end
+
+t.test('map_callrw gets a new connection in place of a silent one', function()
+    local cluster = gated()
+    recovers(cluster.b1, 'storage_ref', function()
+        return (probe.call(cluster.router, 'map_callrw', 'app.whoami', {}, { timeout = 0.5 }))
+    end)
+end)
+
+t.test('async calls get a new connection in place of a silent one', function()
+    local cluster = gated()
+    recovers(cluster.b1, 'app.echo', function()
+        return cluster.router:exec(function(id)
+            local replicaset = vshard.router.routeall()[id]
+            local future = replicaset:callrw('app.echo', { 1 }, { is_async = true })
+            return (future:wait_result(0.5))
+        end, cluster.b.id)
+    end)
+end)
+
+t.test('a storage gets a new connection to its peer in place of a silent one', function()
+    local cluster = gated()
+    recovers(cluster.b1, 'transfer_reserve', function()
+        return (transfers.send(cluster.a1, probe.bucket(cluster.a1), cluster.b, { timeout = 1 }))
+    end)
+end)
