@@ -7,7 +7,7 @@ local socket = require('socket')
 -- A server would log its start and its end.
 require('log').level(2)
 
-local CHUNK_BYTES = 256 * 1024
+local CHUNK_BYTES = 16 * 1024
 local WRITE_TIME = 0.1
 
 local Gate = {}

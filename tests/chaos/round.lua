@@ -66,13 +66,15 @@ end
 return function(seed, fault_count, tell)
     local random = generator(seed)
     local arena = Arena.new(shuffled({ 2, 2, 3 }, random))
-    local deck, kinds, dealt = {}, {}, 0
+    local deck, kinds, dealt, polls = {}, {}, 0, 0
     arena:start_load(seed)
     while dealt < fault_count do
         unsettle(arena, random)
         arena:has_begun_transfer()
         arena:await('a transfer to begin', function()
-            return arena:has_begun_transfer() or arena:is_balanced() and unsettle(arena, random)
+            polls = polls + 1
+            return arena:has_begun_transfer()
+                or polls % 20 == 0 and arena:is_balanced() and unsettle(arena, random)
         end)
         local targets, blows = shuffled(arena.cluster.replicasets, random), {}
         for i = 1, math.min(math.max(random(#targets), random(#targets)), fault_count - dealt) do

@@ -9,6 +9,7 @@ local native = require('vshard.native')
 local replicas = require('vshard.storage.replicas')
 local rows = require('vshard.storage.rows')
 local state = require('vshard.storage.state')
+local tasks = require('vshard.tasks')
 local turns = require('vshard.storage.turns')
 
 -- A source that is silent for this long, beyond the waits that it announced, has frozen.
@@ -98,6 +99,19 @@ local function guard(intake, intakes, key)
     buckets.release(intake.buckets)
 end
 
+---@param intake vshard.Intake
+---@param intakes table<any, vshard.Intake>
+---@param key any
+local function start_guard(intake, intakes, key)
+    tasks.spawn('vshard.intake', function()
+        guard(intake, intakes, key)
+    end, function()
+        if intakes[key] == intake then
+            start_guard(intake, intakes, key)
+        end
+    end)
+end
+
 ---Works on one message. A failure ends the intake.
 ---@param key any
 ---@param job fun(intake: vshard.Intake)
@@ -169,7 +183,7 @@ function receive.transfer_reserve(key, offer)
         working = 0,
         changed = host.cond(),
     }
-    host.spawn('vshard.intake', guard, intakes[key], intakes, key)
+    start_guard(intakes[key], intakes, key)
     return work_on(key, function(intake)
         replicas.await(host.clock() + SILENCE)
         turns.begin_move(host.clock() + offer.turn_timeout)

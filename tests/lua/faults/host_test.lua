@@ -62,7 +62,7 @@ t.test('storages whose fibers are cancelled again and again still finish rebalan
     transfers.wait_counts(cluster, { a = 20, b = 20 })
 end)
 
-t.test('a destination whose intake is cancelled gives its claim and its turn back', function()
+t.test('a destination whose intake is cancelled still gives its claim and its turn back', function()
     local cluster = Cluster.start({ replicasets = { 1, 1 }, config = { rebalancer_mode = 'off' } })
     local bucket = probe.bucket(cluster.a1)
     transfers.fill(cluster.a1, bucket, 10)
@@ -73,10 +73,10 @@ t.test('a destination whose intake is cancelled gives its claim and its turn bac
     transfers.wait_holding(cluster.a1, bucket, 'readonly', 10)
     t.eq(cancel_fibers(cluster.b1, '^vshard%.intake'), 1)
     cluster.a1:call('vshard.storage.bucket_unrefrw', bucket)
-    t.eq(sent(), nil)
+    t.ok(sent())
     t.ok(probe.call(cluster.router, 'map_callrw', 'app.whoami', {}, probe.PATIENT))
-    transfers.must_send(cluster.a1, bucket, cluster.b)
-    t.eq(transfers.wait_one_owner(cluster, bucket, 10), 'b')
+    transfers.must_send(cluster.b1, bucket, cluster.a)
+    t.eq(transfers.wait_one_owner(cluster, bucket, 10), 'a')
 end)
 
 t.test('callers that are cancelled leave no reference behind', function()
@@ -100,7 +100,9 @@ t.test('callers that are cancelled leave no reference behind', function()
         local fiber = require('fiber')
         for id, info in pairs(fiber.info()) do
             local is_pooled = info.name == 'main' or info.name == 'pool'
-            _ = is_pooled and id > 101 and pcall(fiber.kill, id)
+            if is_pooled and id > 101 then
+                pcall(fiber.kill, id)
+            end
         end
     end)
     t.wait('the reference to go', function()
