@@ -170,7 +170,9 @@ for name, start in pairs(DAEMONS) do
 end
 
 t.test('a script that exits with calls in flight ends with its own code', function()
-    local output, code = run_script(single(), [[
+    local output, code = run_script(
+        single(),
+        [[
         vshard.router.cfg(config)
         assert(vshard.router.callrw(1, 'app.whoami', {}, { timeout = 30 }))
         for _ = 1, 50 do
@@ -179,7 +181,8 @@ t.test('a script that exits with calls in flight ends with its own code', functi
         end
         fiber.create(vshard.router.cluster_status)
         os.exit(7)
-    ]])
+    ]]
+    )
     t.eq(code, 7, output)
     t.lacks(output, 'background task failed')
 end)
@@ -187,11 +190,17 @@ end)
 local function start_calls(router)
     router:exec(function()
         local fiber = require('fiber')
+        local options = { timeout = 600 }
         app.done, app.failures = 0, {}
         for _ = 1, 10 do
             fiber.create(function()
                 while pcall(fiber.testcancel) do
-                    local ok, err = vshard.router.callrw(1, 'app.whoami', { 0.01 }, { timeout = 600 })
+                    local ok, err = vshard.router.callrw(
+                        1,
+                        'app.whoami',
+                        { 0.01 },
+                        { timeout = 600 }
+                    )
                     app.done = app.done + 1
                     app.failures[#app.failures + 1] = not ok and tostring(err) or nil
                 end

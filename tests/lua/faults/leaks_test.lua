@@ -173,9 +173,12 @@ t.test('a router stays flat over reconnects', function()
         for _ = 1, math.ceil(count / ROUTERS) do
             gate:reset()
             router:exec(function()
-                local _, failures = require('vshard.parallel')(vshard.router.internal.routers, function(one)
-                    return one:callro(1, 'app.whoami', {}, { timeout = 30 })
-                end)
+                local _, failures = require('vshard.parallel')(
+                    vshard.router.internal.routers,
+                    function(one)
+                        return one:callro(1, 'app.whoami', {}, { timeout = 30 })
+                    end
+                )
                 assert(not next(failures), select(2, next(failures)))
             end)
         end

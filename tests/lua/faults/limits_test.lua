@@ -217,14 +217,13 @@ local function router_of(serve)
     return router
 end
 
-local function wait_error(router, part)
+local function wait_error(router, part, other)
     t.wait('an error with ' .. part, function()
         local err = router:exec(function()
             local replicaset = select(2, next(vshard.router.routeall()))
             return select(2, replicaset:callrw('app.echo', {}, { timeout = 0.5 })).message
         end)
-        t.contains(err, part)
-        return true
+        return err:find(part, 1, true) or other and err:find(other, 1, true), err
     end)
 end
 
@@ -233,7 +232,8 @@ local function impostor(reply)
     return function(peer, node)
         local version = 'Tarantool 2.6.0 (Binary) ' .. node.id
         peer:write(('%-63s\n%-63s\n'):format(version, digest.base64_encode(('s'):rep(32))))
-        for prefix in peer.read, peer, 5 do
+        while true do
+            local prefix = peer:read(5) or ''
             local request = #prefix == 5 and peer:read((msgpack.decode(prefix)))
             if not request then
                 return
@@ -254,14 +254,16 @@ t.test('a reply that announces more than the limit is refused before it is read'
 end)
 
 t.test('a reply takes memory as it arrives, not as it is announced', function()
+    local is_announced = false
     local router = router_of(impostor(function(header)
+        is_announced = true
         return msgpack.encode(2 ^ 30) .. header
     end))
-    local err = router:exec(function()
-        local replicaset = select(2, next(vshard.router.routeall()))
-        return vshard.error.is_timeout(select(2, replicaset:callrw('app.echo', {}, { timeout = 1 })))
+    t.wait('the announcement', function()
+        wait_error(router, 'Timeout exceeded', 'timed out')
+        return is_announced
     end)
-    t.ok(err)
+    t.ok(router:is_running())
 end)
 
 t.test('a reply nested a million deep, or of four billion absent items, is an error', function()
