@@ -25,6 +25,9 @@ pub const CONFIG_DEPTH: usize = 32;
 /// Values in a config: fifty times what 1,000 replicasets of three take.
 pub const CONFIG_VALUES: usize = 1_000_000;
 
+/// Bytes of a config's strings. Lua shares one string among many places, and a copy does not.
+pub const CONFIG_BYTES: usize = 64 * MIB;
+
 /// Buckets in a cluster. A router keeps eight bytes for each.
 pub const BUCKET_COUNT: u32 = 50_000_000;
 

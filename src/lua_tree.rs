@@ -7,12 +7,13 @@ use crate::limits;
 
 /// `lower` turns the host's own types, such as `box.NULL` and `300ULL`, into plain values.
 pub fn copy(value: Value, lower: Function) -> Result<rmpv::Value, String> {
-    Copier { lower, values: 0 }.copy(value, 0)
+    Copier { lower, values: 0, bytes: 0 }.copy(value, 0)
 }
 
 struct Copier {
     lower: Function,
     values: usize,
+    bytes: usize,
 }
 
 impl Copier {
@@ -31,6 +32,10 @@ impl Copier {
             Value::Other(_) => self.lower.call(value).map_err(|error| error.to_string())?,
             plain => plain,
         };
+        self.bytes += value.as_string().map_or(0, |text| text.as_bytes().len());
+        if self.bytes > limits::CONFIG_BYTES {
+            return Err(format!("its strings take more than {} bytes", limits::CONFIG_BYTES));
+        }
         Ok(match value {
             _ if value.is_nil() || value.is_null() => rmpv::Value::Nil,
             Value::Boolean(flag) => flag.into(),
