@@ -123,6 +123,16 @@ local function hand_out(plan, loads)
     return next(failures)
 end
 
+---@param plan vshard.Plan
+---@return integer buckets
+local function misplaced(plan)
+    local count = 0
+    for _, move in ipairs(plan.moves) do
+        count = count + move.count
+    end
+    return count
+end
+
 ---@param id? string
 ---@param err any
 ---@return string
@@ -171,7 +181,10 @@ local function step(service)
     if id then
         return nil, describe_failure(id, err)
     end
-    return not blocker and 0 or nil, blocker
+    -- Routes that come back with nothing moved are not handed out again at full speed.
+    local has_progressed = private.misplaced ~= misplaced(plan)
+    private.misplaced = misplaced(plan)
+    return has_progressed and not blocker and 0 or nil, blocker
 end
 
 local service = Service.single('rebalancer', step)

@@ -27,6 +27,27 @@ for _, case in ipairs({ { 'memtx', 'auto' }, { 'vinyl', 'fixed' } }) do
     end)
 end
 
+t.test('a drain works on synchronous spaces, and on 3.x under MVCC', function()
+    local has_manager = tonumber(_TARANTOOL:match('^%d+')) >= 3 or nil
+    local config = { replication_synchro_quorum = 2, memtx_use_mvcc_engine = has_manager }
+    local cluster = Cluster.start({ config = config })
+    for _, master in ipairs({ cluster.a1, cluster.b1 }) do
+        master:exec(function()
+            if box.ctl.promote then
+                box.ctl.promote()
+            end
+            box.space.kv:alter({ is_sync = true })
+        end)
+    end
+    transfers.fill_all(cluster, 150)
+    local finish_writes = transfers.start_writes(cluster)
+    cluster.a.config.weight = 0
+    cluster:apply()
+    transfers.wait_counts(cluster, { a = 0, b = 30 })
+    finish_writes()
+    t.eq(transfers.census(cluster).row, 30 * 150)
+end)
+
 t.test('pinned buckets stay, and a locked replicaset neither gives nor takes', function()
     local cluster = Cluster.start({ replicasets = { 1, 1, 1 } })
     for bucket = 1, 3 do
