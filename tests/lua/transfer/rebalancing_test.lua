@@ -36,7 +36,7 @@ t.test('a drain works on synchronous spaces, and on 3.x under MVCC', function()
             if box.ctl.promote then
                 box.ctl.promote()
             end
-            box.space.kv:alter({ is_sync = true })
+            box.space._space:update(box.space.kv.id, { { '=', 'flags', { is_sync = true } } })
         end)
     end
     transfers.fill_all(cluster, 150)

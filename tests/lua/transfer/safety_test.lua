@@ -36,6 +36,17 @@ local function break_at_row(node, id)
     end
 end
 
+-- The same, where a bucket gets that status. The node's own changes, as master, go through.
+local function break_at_status(node, status)
+    node:exec(function(name)
+        box.space._bucket:on_replace(function(_, new)
+            if new and new.status == name and box.session.type() == 'applier' then
+                error('replication stops here')
+            end
+        end)
+    end, status)
+end
+
 for _, kind in ipairs({ 'ours', 'upstream' }) do
     local name =
         'the source keeps every row when a replica of the destination (%s) stops, then leads'
@@ -76,19 +87,10 @@ t.test(
     function()
         local cluster = start()
         transfers.fill(cluster.a1, 1, 10)
-        cluster.a2:exec(function()
-            app.breaker = box.space._bucket:on_replace(function(_, new)
-                if new and new.status == 'sent' then
-                    error('replication stops here')
-                end
-            end)
-        end)
+        break_at_status(cluster.a2, 'sent')
         t.ok(transfers.send(cluster.a1, 1, cluster.b))
         cluster.a1:kill()
         cluster:set_writable(cluster.a2, true)
-        cluster.a2:exec(function()
-            box.space._bucket:on_replace(nil, app.breaker)
-        end)
         t.eq(transfers.holding(cluster.a2, 1), { 'sending', 10 })
         t.eq(cluster.a2:call('vshard.storage.call', 1, 'write', 'app.whoami'), nil)
 
@@ -112,13 +114,7 @@ t.test(
     function()
         local cluster = start({ replicasets = { 2, 1, 1 } })
         transfers.fill(cluster.a1, 1, 10)
-        cluster.a2:exec(function()
-            box.space._bucket:on_replace(function(_, new)
-                if new and new.status == 'sent' then
-                    error('replication stops here')
-                end
-            end)
-        end)
+        break_at_status(cluster.a2, 'sent')
         t.ok(transfers.send(cluster.a1, 1, cluster.b))
         cluster.a1:kill()
         cluster.a2:kill()
@@ -138,21 +134,12 @@ t.test(
 t.test("the source deletes nothing until the destination's replica knows that it owns", function()
     local cluster = start()
     transfers.fill(cluster.a1, 1, 10)
-    cluster.b2:exec(function()
-        app.breaker = box.space._bucket:on_replace(function(_, new)
-            if new and new.status == 'active' then
-                error('replication stops here')
-            end
-        end)
-    end)
+    break_at_status(cluster.b2, 'active')
     t.ok(transfers.send(cluster.a1, 1, cluster.b))
     transfers.wait_complaint(cluster.a1, 'is waiting for its replicas')
     t.eq(transfers.holding(cluster.a1, 1), { 'sent', 10 })
 
     cluster.b1:kill()
-    cluster.b2:exec(function()
-        box.space._bucket:on_replace(nil, app.breaker)
-    end)
     t.eq(transfers.holding(cluster.b2, 1), { 'receiving', 10 })
     cluster:set_writable(cluster.b2, true)
     cluster.b.config.replicas[cluster.b1.id] = nil
