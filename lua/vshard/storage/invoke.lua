@@ -91,6 +91,7 @@ end
 return function(name, args)
     local func = follow_path(name)
     local count = func and type(args) == 'table' and #args
+    ---@cast func function
     if count == 1 then
         return finish(pcall(func, args[1]))
     elseif count == 2 then
