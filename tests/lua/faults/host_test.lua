@@ -195,12 +195,7 @@ local function start_calls(router)
         for _ = 1, 10 do
             fiber.create(function()
                 while pcall(fiber.testcancel) do
-                    local ok, err = vshard.router.callrw(
-                        1,
-                        'app.whoami',
-                        { 0.01 },
-                        { timeout = 600 }
-                    )
+                    local ok, err = vshard.router.callrw(1, 'app.whoami', { 0.01 }, options)
                     app.done = app.done + 1
                     app.failures[#app.failures + 1] = not ok and tostring(err) or nil
                 end
@@ -278,7 +273,8 @@ t.test('no argument, however wrong, panics or ends a router', function()
         table.insert(values, { timeout = -1e308 })
         local skipped = { stop = true, disable = true, on_master_change = true }
         for name, func in pairs(vshard.router) do
-            for _, first in ipairs(type(func) == 'function' and not skipped[name] and values or {}) do
+            local is_tried = type(func) == 'function' and not skipped[name]
+            for _, first in ipairs(is_tried and values or {}) do
                 for _, second in ipairs(values) do
                     local ok, err = pcall(func, first, second, {}, second)
                     count = count + 1

@@ -37,7 +37,7 @@ local function usage(node)
 end
 
 -- Runs `work(count)`, after a tenth as much to fill the pools, and waits for usage to fall back.
-local function check_flat(node, count, work)
+local function check_flat(node, count, work, patience)
     work(math.ceil(count / 10))
     local before, after = usage(node), nil
     work(count)
@@ -52,7 +52,7 @@ local function check_flat(node, count, work)
             is_flat = is_flat and after[name] <= before[name] + slack
         end
         return is_flat, after
-    end)
+    end, patience)
     if IS_FULL_SIZE then
         print(('        %d times: %s, then %s'):format(count, t.show(before), t.show(after)))
     end
@@ -78,6 +78,22 @@ local function reconfigurable()
     cluster.b1:call('box.schema.user.grant', 'guest', 'super')
     return cluster
 end
+
+t.test('the check notices leaked memory, descriptors and fibers', function()
+    local router = Cluster.start({ replicasets = { 1 } }).router
+    for _, leak in ipairs({
+        'table.insert(app, ("x"):rep(30000) .. #app)',
+        'local ffi = require("ffi"); ffi.cdef("void *malloc(size_t);"); app[0] = ffi.C.malloc(3e4)',
+        'table.insert(app, io.open("/dev/null"))',
+        'require("fiber").new(require("fiber").sleep, 600):name("vshard.leak")',
+    }) do
+        t.throws('usage to return', check_flat, router, 10, function(count)
+            for _ = 1, count do
+                router:call('dostring', leak)
+            end
+        end, 0)
+    end
+end)
 
 t.test('a router stays flat over reconfigurations, with a call after each', function()
     local cluster = reconfigurable()

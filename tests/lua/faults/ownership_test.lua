@@ -67,7 +67,7 @@ t.test('a new router learns 30,000 buckets in one round of a few requests', func
     end
     local router = cluster:add_router('newcomer')
     probe.wait_discovery(router)
-    -- Only a step's end brings a pause, so the first one that got every page has seen to all.
+    -- 15,000 buckets are 16 pages. News that comes during the first listing brings a second.
     for _, node in ipairs(cluster.storages) do
         local pages = node:exec(function()
             return app.pages
