@@ -185,3 +185,47 @@ impl Watch {
         ReplicasetView::new(master, rivals, members.collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_watch_whose_monitor_panics_is_reported_and_starts_over() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let instance = serde_json::json!({ "uri": listener.local_addr().unwrap().to_string() });
+        let table = serde_json::json!({
+            "identification_mode": "name_as_key",
+            "sharding": { "a": { "master": "auto", "replicas": { "a1": instance } } },
+        });
+        let config = crate::config::parse(&serde_json::from_value(table).unwrap()).unwrap().config;
+        let (id, replicaset) = config.sharding.iter().next().unwrap();
+        let mailbox = Arc::new(Mailbox::new().unwrap());
+        let watch = Watch {
+            id: id.clone(),
+            serial: 1,
+            spec: Spec::new(&config, replicaset),
+            controls: Arc::new(Controls {
+                wakeup: Notify::new(),
+                reconnects: AtomicBool::new(false),
+                timeouts: vec![AtomicU32::new(0)],
+            }),
+            mailbox: mailbox.clone(),
+        };
+        // Tokio panics when a socket is made in a runtime that has no I/O driver.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        runtime.spawn(watch.supervise(ReplicasetView::default()));
+        let mut crashes = Vec::new();
+        let two_crashes = async {
+            while crashes.len() < 2 {
+                sleep(Duration::from_millis(10)).await;
+                crashes.extend(mailbox.take().crashes);
+            }
+        };
+        runtime
+            .block_on(async { tokio::time::timeout(Duration::from_secs(30), two_crashes).await })
+            .unwrap();
+        assert!(crashes[1].starts_with("watching replicaset a:"), "{crashes:?}");
+        assert!(crashes[1].contains("panicked"), "{crashes:?}");
+    }
+}
