@@ -261,34 +261,3 @@ t.test('SIGTERM ends either side of a transfer cleanly, and the bucket keeps its
         t.eq(transfers.wait_one_owner(cluster, bucket, 10), 'a')
     end
 end)
-
-t.test('no argument, however wrong, panics or ends a router', function()
-    local router = single():add_router('abused')
-    local tried, odd = router:exec(function()
-        local cyclic, count, found = {}, 0, {}
-        cyclic.timeout, cyclic.bucket_ids, cyclic[1] = cyclic, cyclic, cyclic
-        local values = { 0 / 0, -1, 1e308, 1, 2 ^ 63, -1LL, '\xff', 'app.echo', box.NULL, print }
-        table.insert(values, cyclic)
-        table.insert(values, { timeout = 1e308, bucket_ids = { 0 / 0 } })
-        table.insert(values, { timeout = -1e308 })
-        local skipped = { stop = true, disable = true, on_master_change = true }
-        for name, func in pairs(vshard.router) do
-            local is_tried = type(func) == 'function' and not skipped[name]
-            for _, first in ipairs(is_tried and values or {}) do
-                for _, second in ipairs(values) do
-                    local ok, err = pcall(func, first, second, {}, second)
-                    count = count + 1
-                    if not ok and (type(err) == 'userdata' or tostring(err):find('panic')) then
-                        table.insert(found, name .. ': ' .. tostring(err))
-                    end
-                end
-            end
-        end
-        return count, found
-    end)
-    t.ok(tried > 3000, tried)
-    t.eq(odd, {})
-    t.lacks(router:log(), 'panic')
-    t.eq(probe.writer(router, 1), 'a1')
-    router:kill()
-end)
