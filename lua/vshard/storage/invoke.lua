@@ -24,13 +24,20 @@ local function plain(value)
     return type(value) == 'cdata' and is_tuple(value) and value:totable() or value
 end
 
+---@param raised any
+---@return vshard.Error
+local function failure(raised)
+    box.rollback()
+    -- Tarantool 3 keeps the original error in the field `details`. Printing it may fail too.
+    local ok, err = pcall(box.error.new, box.error.PROC_LUA, raised)
+    return errors.make(ok and err or 'the function raised an error that cannot be printed')
+end
+
 ---@param ok boolean
 ---@return boolean, any, any, any
 local function finish(ok, first, second, third)
     if not ok then
-        box.rollback()
-        -- Tarantool 3 keeps the original error in the field `details`.
-        return false, errors.make(box.error.new(box.error.PROC_LUA, first))
+        return false, failure(first)
     elseif is_tuple then
         return true, plain(first), plain(second), plain(third)
     end
@@ -43,6 +50,18 @@ local function remember_path(name)
         path_count = path_count + (paths[name] and 0 or 1)
         paths[name] = name:split('.') ---@diagnostic disable-line: undefined-field
     end
+end
+
+---Runs under `pcall`, because `unpack` raises an error for a long list.
+---@param func function
+---@param object any Present if `func` is its method.
+---@param args any[]
+---@return any ...
+local function apply(func, object, args)
+    if object ~= nil then
+        return func(object, unpack(args))
+    end
+    return func(unpack(args))
 end
 
 ---@param name any
@@ -63,11 +82,9 @@ local function invoke_generally(name, args)
     local is_found, func, object = pcall(find_function, tostring(name))
     if not is_found then
         return false, errors.make(func)
-    elseif object ~= nil then
-        return finish(pcall(func, object, unpack(args)))
     end
     remember_path(name)
-    return finish(pcall(func, unpack(args)))
+    return finish(pcall(apply, func, object, args))
 end
 
 ---The function that a known path leads to now, unless the name is a stored function's.

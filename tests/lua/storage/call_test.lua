@@ -82,3 +82,37 @@ t.test('buckets_discovery lists active and pinned buckets, whole or in pages', f
     end
     t.eq(paged, expected)
 end)
+
+t.test('no arguments and no kind of error make a call keep its reference or its turn', function()
+    local cluster = Cluster.start({ replicasets = { 1, 1 }, config = { rebalancer_mode = 'off' } })
+    local outcomes = cluster.a1:exec(function()
+        local many, cyclic = {}, {}
+        for i = 1, 10000 do
+            many[i] = i
+        end
+        cyclic.itself = cyclic
+        local unprintable = setmetatable({}, { __tostring = error })
+        function app:count(...)
+            return select('#', self, ...)
+        end
+        local outcomes = {}
+        for name, request in pairs({
+            many = { 'app.count', many },
+            method = { 'app:count', many },
+            nothing = { 'error', {} },
+            func = { 'error', { print } },
+            cyclic = { 'error', { cyclic } },
+            unprintable = { 'error', { unprintable } },
+        }) do
+            local is_called, ok, err = pcall(vshard.storage.call, 1, 'write', unpack(request))
+            vshard.storage._call('storage_ref', name, 30)
+            vshard.storage._call('storage_map', name, unpack(request))
+            outcomes[name] = is_called and ok == false and type(err.message) or 'raised'
+        end
+        return outcomes
+    end)
+    for name, outcome in pairs(outcomes) do
+        t.eq(outcome, 'string', { name, outcomes })
+    end
+    t.ok(cluster.a1:call('vshard.storage.bucket_send', 1, cluster.b.id, { ref_timeout = 5 }))
+end)
