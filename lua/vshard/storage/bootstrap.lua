@@ -10,28 +10,27 @@ local schema = require('vshard.storage.schema')
 local state = require('vshard.storage.state')
 
 local KEY = 'vshard_bootstrap'
+local CHUNK = consts.BUCKET_CHUNK_SIZE
 
 local bootstrap = {}
 
----Creates buckets, a chunk to a transaction. `at_end` runs inside the last one.
+---Runs in the caller's transaction.
 ---@param first integer
 ---@param count integer
----@param at_end? fun()
-function bootstrap.create(first, count, at_end)
-    local next_id, last = first, first + count - 1
-    repeat
-        local chunk_end = math.min(next_id + consts.BUCKET_CHUNK_SIZE - 1, last)
-        atomic(function()
-            for id = next_id, chunk_end do
-                buckets.admit(id, nil, 0)
-                buckets.turn(id, 'active')
-            end
-            if at_end and chunk_end == last then
-                at_end()
-            end
-        end)
-        next_id = chunk_end + 1
-    until next_id > last
+local function create_chunk(first, count)
+    for id = first, first + count - 1 do
+        buckets.admit(id, nil, 0)
+        buckets.turn(id, 'active')
+    end
+end
+
+---Creates buckets, a chunk to a transaction.
+---@param first integer
+---@param count integer
+function bootstrap.create(first, count)
+    for done = 0, count - 1, CHUNK do
+        atomic(create_chunk, first + done, math.min(count - done, CHUNK))
+    end
 end
 
 ---@return vshard.BootstrapState
@@ -55,28 +54,39 @@ function bootstrap.bootstrap_plan(plan)
     return true
 end
 
+---@param plan vshard.Share[]
+---@return vshard.Share
+local function own_share(plan)
+    for _, share in ipairs(plan) do
+        if state.cluster:find(share[1]) == state.replicaset then
+            return share
+        end
+    end
+    error(errors.new('NO_SUCH_REPLICASET', state.replicaset.id), 0)
+end
+
 ---Creates the next buckets of this replicaset's share. Returns whether it is complete. Until
 ---then the cluster lacks buckets, so no rebalancer moves any, and the count tells the progress.
+---It is read anew for each chunk, since another router may be carrying out the same plan.
 ---@param plan vshard.Share[]
 ---@param most integer
 ---@return boolean
 function bootstrap.bootstrap_create(plan, most)
-    local now = bootstrap.bootstrap_state()
-    if not now.plan or msgpack.encode(now.plan) ~= msgpack.encode(plan) then
-        error(errors.new('NON_EMPTY'), 0)
-    elseif now.is_done then
-        return true
-    end
-    for _, share in ipairs(plan) do
-        if state.cluster:find(share[1]) == state.replicaset then
-            local left = math.max(share[3] - now.count, 0)
-            bootstrap.create(share[2] + now.count, math.min(left, most), function()
-                box.space._schema:replace({ KEY, plan, left <= most })
-            end)
-            return left <= most
+    for _ = 1, most, CHUNK do
+        local now = bootstrap.bootstrap_state()
+        if not now.plan or msgpack.encode(now.plan) ~= msgpack.encode(plan) then
+            error(errors.new('NON_EMPTY'), 0)
+        elseif now.is_done then
+            return true
         end
+        local share = own_share(plan)
+        local left = share[3] - now.count
+        atomic(function()
+            create_chunk(share[2] + now.count, math.min(left, CHUNK))
+            box.space._schema:replace({ KEY, plan, left <= CHUNK })
+        end)
     end
-    error(errors.new('NO_SUCH_REPLICASET', state.replicaset.id), 0)
+    return false
 end
 
 ---@return true

@@ -173,3 +173,16 @@ t.test('a router and its storages exit cleanly on SIGTERM', function()
         t.lacks(node:log(), ' F> ')
     end
 end)
+
+t.test('two bootstraps at once both succeed, and create each bucket once', function()
+    local options = { replicasets = { 1 }, bootstrap = false, config = { bucket_count = 10000 } }
+    local cluster = Cluster.start(options)
+    local failures = cluster.router:exec(function()
+        local _, failures = require('vshard.parallel')({ 1, 2 }, function()
+            return vshard.router.bootstrap({ if_not_bootstrapped = true, timeout = 30 })
+        end)
+        return failures
+    end)
+    t.eq(failures, {})
+    t.eq(cluster.a1:call('vshard.storage.info').bucket.active, 10000)
+end)
