@@ -133,7 +133,8 @@ local function on_replace(old_tuple, new_tuple)
     -- Until the change is committed, the bucket takes only what both records allow.
     buckets.access[id] = math.min(buckets.access[id] or access_of(old), access_of(new))
     buckets.version = buckets.version + 1
-    if not new then
+    -- A record that names no peer was dropped by force: its generation is no transfer's.
+    if not new and old and old.destination then
         deleted_records()[1][id] = old
     end
 end
@@ -188,7 +189,7 @@ function buckets.get(id)
     return space and id >= 0 and id < 2 ^ 53 and id % 1 == 0 and record_of(space:get(id)) or nil
 end
 
----The record that a bucket had when it was deleted, if that was lately.
+---The record that a bucket had when it was deleted after a transfer, if that was lately.
 ---@param id integer
 ---@return vshard.Record?
 function buckets.deleted(id)
