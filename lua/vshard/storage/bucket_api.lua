@@ -195,11 +195,11 @@ end
 function api.bucket_delete_garbage(id, opts)
     opts = host.lower(opts) or {}
     check_usage(
-        type(id) == 'number' and type(opts) == 'table',
+        type(id) == 'number' and id % 1 == 0 and type(opts) == 'table',
         'bucket_delete_garbage(bucket_id[, opts])'
     )
     local status = (buckets.get(id) or {}).status
-    if status and status ~= 'garbage' and not opts.force then
+    if status and status ~= 'garbage' and not host.lower(opts.force) then
         error(
             ("Bucket %d is '%s', not garbage: pass {force = true} to delete its rows"):format(
                 id,

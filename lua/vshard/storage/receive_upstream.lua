@@ -75,8 +75,8 @@ end
 local function take(id, from, data, opts)
     local reign, generation = state.reign, host.lower(opts.generation) or 0
     local deadline = host.clock() + (host.lower(opts.timeout) or DEFAULT_TIMEOUT)
-    local record, totals = buckets.get(id), receive.totals
-    if not record and not opts.is_last then
+    local record, totals, is_last = buckets.get(id), receive.totals, host.lower(opts.is_last)
+    if not record and not is_last then
         admit(id, from, generation, deadline)
     elseif not record or record.status ~= 'receiving' or record.generation ~= generation then
         error(errors.new('WRONG_BUCKET', id, 'this transfer of it is not under way here', from), 0)
@@ -89,11 +89,11 @@ local function take(id, from, data, opts)
             totals.rows, totals.bytes = totals.rows + count, totals.bytes + #chunk
         end
     end
-    if #data > 0 or not opts.is_last then
+    if #data > 0 or not is_last then
         replicas.await(deadline)
     end
     state.check_authority(reign)
-    if opts.is_last then
+    if is_last then
         buckets.turn_all(reign, { id }, 'active')
         totals.buckets = totals.buckets + 1
     end
