@@ -11,6 +11,7 @@ local refs = require('vshard.storage.refs')
 local replicas = require('vshard.storage.replicas')
 local role = require('vshard.storage.role')
 local schema = require('vshard.storage.schema')
+local send = require('vshard.storage.send')
 local state = require('vshard.storage.state')
 
 local private = require('vshard.reload').keep('storage.cfg', { is_running = false })
@@ -24,7 +25,9 @@ local events = {
     end,
     updated = function() end,
     is_needed = function(replicaset)
-        return replicaset == state.replicaset or rebalancer.needs(replicaset)
+        return replicaset == state.replicaset
+            or rebalancer.needs(replicaset)
+            or send.needs(replicaset)
     end,
 }
 

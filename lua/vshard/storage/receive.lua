@@ -155,6 +155,22 @@ end
 ---@field turn_timeout number
 ---@field patience number The longest that the source may wait between two messages.
 
+---Claims the buckets for the intake, or raises an error and holds nothing.
+---@param intake vshard.Intake
+---@param offer vshard.Offer
+local function admit(intake, offer)
+    state.await_authority()
+    for _, name in ipairs(offer.spaces) do
+        rows.space(name)
+    end
+    await_absence(intake.buckets)
+    state.check_authority(intake.reign)
+    intake.source = receive.check_admission(offer.from, #intake.buckets).id
+    follow_receipt(not intake.is_over, 'the source has called it off')
+    buckets.claim(intake.buckets)
+    private.reserved = private.reserved + #intake.buckets
+end
+
 ---Finds all that could stop the transfer before the source locks anything.
 ---@param key any
 ---@param offer vshard.Offer
@@ -162,20 +178,12 @@ end
 function receive.transfer_reserve(key, offer)
     local intakes = private.sessions[box.session.id()] or {}
     private.sessions[box.session.id()] = intakes
-    local reign, ids = state.await_authority(), offer.buckets
-    for _, name in ipairs(offer.spaces) do
-        rows.space(name)
-    end
-    await_absence(ids)
-    local source = receive.check_admission(offer.from, #ids)
-    follow_receipt(private.sessions[box.session.id()] == intakes, 'the connection has ended')
     follow_receipt(not intakes[key], 'it has begun already')
-    buckets.claim(ids)
-    private.reserved = private.reserved + #ids
+    -- It is listed before the first wait, so that an abort or a lost connection finds it.
     intakes[key] = {
-        buckets = ids,
-        source = source.id,
-        reign = reign,
+        buckets = offer.buckets,
+        source = offer.from,
+        reign = state.reign,
         receipt = native.receipt(),
         counts = {},
         patience = SILENCE + math.min(offer.patience, host.FOREVER),
@@ -183,6 +191,11 @@ function receive.transfer_reserve(key, offer)
         working = 0,
         changed = host.cond(),
     }
+    local ok, err = pcall(admit, intakes[key], offer)
+    if not ok then
+        intakes[key] = nil
+        error(err, 0)
+    end
     start_guard(intakes[key], intakes, key)
     return work_on(key, function(intake)
         replicas.await(host.clock() + SILENCE)

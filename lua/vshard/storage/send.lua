@@ -44,6 +44,8 @@ local CONNECT_TIME = 2
 
 local send = require('vshard.reload').keep('storage.send', {
     totals = { buckets = 0, rows = 0, bytes = 0 },
+    ---@type table<vshard.Transfer, true>
+    under_way = {},
 })
 
 ---@param transfer vshard.Transfer
@@ -217,7 +219,9 @@ function send.batch(ids, destination_id, opts)
         counts = {},
     }
     buckets.claim(ids)
+    send.under_way[transfer] = true
     carry_out(transfer)
+    send.under_way[transfer] = nil
     if transfer.has_turn then
         turns.end_move()
     end
@@ -228,6 +232,18 @@ function send.batch(ids, destination_id, opts)
         totals.rows, totals.bytes = totals.rows + transfer.rows, totals.bytes + transfer.bytes
     end
     return transfer
+end
+
+---Whether a transfer depends on a connection to the replicaset, however long it has lasted.
+---@param replicaset vshard.Replicaset
+---@return boolean
+function send.needs(replicaset)
+    for transfer in pairs(send.under_way) do
+        if transfer.destination == replicaset then
+            return true
+        end
+    end
+    return false
 end
 
 return send
