@@ -98,7 +98,7 @@ local function changes_of_transaction()
     ids = {}
     private.transactions[key] = ids
     -- The triggers' iterator over statements is not used: it crashes some versions.
-    local function finish()
+    local function finish(is_committed)
         if private.transactions[key] == ids then
             private.transactions[key] = nil
             for _, id in ipairs(ids) do
@@ -107,11 +107,20 @@ local function changes_of_transaction()
                 buckets.access[id] = left > 0 and buckets.access[id] or nil
             end
             buckets.version = buckets.version + 1
-            buckets.announce()
+            -- A service that its own failure woke would try again with no pause.
+            if is_committed then
+                buckets.announce()
+            else
+                buckets.changed:broadcast()
+            end
         end
     end
-    box.on_commit(finish)
-    box.on_rollback(finish)
+    box.on_commit(function()
+        finish(true)
+    end)
+    box.on_rollback(function()
+        finish(false)
+    end)
     return ids
 end
 

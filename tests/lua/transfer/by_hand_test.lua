@@ -86,3 +86,29 @@ t.test('a transfer that is called off while its destination hesitates holds noth
     t.eq(is_reserved, false)
     t.ok(transfers.send(cluster.a1, 5, cluster.b, probe.PATIENT))
 end)
+
+t.test('the collector backs off when its own transactions are rolled back', function()
+    local node = get_cluster().a1
+    local seconds = node:exec(function()
+        local fiber, space, times = require('fiber'), box.space._bucket, {}
+        local function refuse(old, new)
+            if not new and old.id == 7 then
+                table.insert(times, fiber.clock())
+                error('refused')
+            end
+        end
+        space:on_replace(refuse)
+        box.atomic(function()
+            for id = 6, 7 do
+                require('vshard.storage.buckets').turn(id, 'garbage')
+            end
+        end)
+        while #times < 6 do
+            fiber.sleep(0.01)
+        end
+        space:on_replace(nil, refuse)
+        return times[6] - times[1]
+    end)
+    t.ok(seconds > 0.2, seconds)
+    transfers.wait_holding(node, 7, 'absent', 0)
+end)
