@@ -48,6 +48,8 @@ local FAILURE_BY_REFUSAL = {
 -- Tuples and msgpack objects serve as arrays too.
 local MAY_BE_ARRAY = { table = true, cdata = true, userdata = true }
 
+local DELIVERY_OPTIONS = { 'is_async', 'on_push', 'return_raw', 'buffer', 'skip_header' }
+
 local call = {}
 
 call.SERVICE = 'vshard.storage._call'
@@ -57,6 +59,22 @@ call.SERVICE = 'vshard.storage._call'
 ---@return any
 function call.is_special(opts)
     return opts.is_async or opts.on_push or opts.return_raw or opts.buffer
+end
+
+---A copy of those options, if any is set. The caller may change its table before the reply comes.
+---@param opts vshard.CallOptions
+---@return vshard.CallOptions?
+local function delivery_options(opts)
+    if not call.is_special(opts) then
+        return nil
+    end
+    local copy = { on_push_ctx = opts.on_push_ctx }
+    for _, name in ipairs(DELIVERY_OPTIONS) do
+        if not host.is_null(opts[name]) then
+            copy[name] = opts[name]
+        end
+    end
+    return call.is_special(copy) and copy or nil
 end
 
 ---A request from a user's arguments. Raises an error if they are of the wrong types.
@@ -80,9 +98,10 @@ function call.request(func, args, opts, default_timeout)
             error('request_timeout must be <= timeout', 0)
         end
     end
-    if opts.buffer and not host.is_tarantool then
+    local delivery = delivery_options(opts)
+    if delivery and delivery.buffer and not host.is_tarantool then
         error('the option buffer needs Tarantool', 0)
-    elseif opts.return_raw and not host.wire.has_raw_values then
+    elseif delivery and delivery.return_raw and not host.wire.has_raw_values then
         error('the option return_raw needs Tarantool 2.10 or later', 0)
     end
     return {
@@ -90,7 +109,7 @@ function call.request(func, args, opts, default_timeout)
         args = args,
         deadline = host.clock() + math.min(timeout, host.FOREVER),
         attempt_timeout = attempt_timeout,
-        opts = call.is_special(opts) and opts or nil,
+        opts = delivery,
     }
 end
 

@@ -110,7 +110,7 @@ end
 
 ---@param replicaset vshard.Replicaset
 function replicaset_methods.map_call(replicaset, _, func, args, opts)
-    opts = opts or {}
+    opts = host.lower(opts) or {}
     return on_each(replicaset, opts, function(instance)
         local request =
             call.request(func, args, { timeout = opts.timeout }, consts.CALL_TIMEOUT_MIN)
@@ -145,7 +145,7 @@ end
 
 ---@param replicaset vshard.Replicaset
 function replicaset_methods.wait_connected_all(replicaset, _, opts)
-    opts = opts or {}
+    opts = host.lower(opts) or {}
     local deadline = deadline_after(opts.timeout)
     local ok, err, id = on_each(replicaset, opts, function(instance)
         return await_link(replicaset, deadline, instance)

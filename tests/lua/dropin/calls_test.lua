@@ -178,6 +178,27 @@ test('a buffer receives the reply undecoded', function(t, replicaset)
     t.eq(take(), { 1, 'a' })
 end)
 
+test('an async call keeps the buffer that its options named at the time', function(t, replicaset)
+    local buffers, futures, options = {}, {}, { skip_header = true, is_async = true }
+    for i = 1, 2 do
+        buffers[i] = require('buffer').ibuf()
+        options.buffer = buffers[i]
+        futures[i] = replicaset:callro('app.echo', { i }, options)
+    end
+    for i = 1, 2 do
+        t.ok(futures[i]:wait_result(30))
+        t.eq(require('ffi').string(buffers[i].rpos, buffers[i]:size()):byte(-1), i)
+    end
+end)
+
+test('a null among the options, or in their place, is no option', function(t, replicaset)
+    for _, name in ipairs({ 'is_async', 'buffer', 'return_raw', 'on_push', 'request_timeout' }) do
+        local options = { timeout = 30, [name] = box.NULL }
+        t.eq({ vshard.router.callrw(1, 'app.echo', { 1 }, options) }, { 1 }, name)
+    end
+    t.ok(replicaset:wait_connected_all(box.NULL))
+end)
+
 test('return_raw gives a msgpack object', function(t, replicaset)
     local options = { return_raw = true, timeout = 30 }
     t.eq(vshard.router.callrw(1, 'app.echo', { 1, { 2 } }, options):decode(), { 1, { 2 } })
