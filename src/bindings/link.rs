@@ -13,6 +13,9 @@ use crate::iproto::key;
 use crate::iproto::request::Request;
 use crate::runtime::link::{self, Delivery};
 
+/// A function, its arguments, the bucket, whether it writes, and the formats of any tuples.
+type Call = (LuaString, LuaString, u32, bool, Option<LuaString>);
+
 /// Boxed, so that its address holds for as long as Lua keeps the userdata.
 #[derive(Default)]
 struct Link(Box<RefCell<link::Link>>);
@@ -45,17 +48,22 @@ impl UserData for Link {
         methods.add_method(
             "attach",
             |_, this, (connection, hears_shutdown): (AnyUserData, bool)| {
-                Ok(this.0.borrow_mut().attach(connection.take::<Connection>()?.0, hears_shutdown))
+                let opened = connection.take::<Connection>()?.0;
+                let takes_tuples = opened.takes_tuples;
+                Ok((this.0.borrow_mut().attach(opened, hears_shutdown), takes_tuples))
             },
         );
         methods.add_method("ping", |_, this, ()| this.send(Request::Ping));
-        methods.add_method(
-            "send",
-            |_, this, (function, args, bucket, is_write): (LuaString, LuaString, u32, bool)| {
-                let (function, args) = (&*function.as_bytes(), &*args.as_bytes());
-                this.send(Request::call(function, args, bucket, is_write))
-            },
-        );
+        methods.add_method("send", |_, this, (function, args, bucket, is_write, formats): Call| {
+            let (function, args) = (&*function.as_bytes(), &*args.as_bytes());
+            let call = Request::call(function, args, bucket, is_write);
+            match formats {
+                Some(formats) => {
+                    this.send(Request::WithTuples { call: &call, formats: &formats.as_bytes() })
+                }
+                None => this.send(call),
+            }
+        });
         methods.add_method("needs_flush", |_, this, ()| Ok(this.0.borrow().needs_flush()));
         methods.add_method("flush", |_, this, ()| Ok(this.0.borrow_mut().flush() as i32));
         methods.add_method("fill", |_, this, ()| Ok(this.0.borrow_mut().fill() as i32));

@@ -16,6 +16,9 @@ mod fast_link;
 #[cfg(feature = "luajit")]
 #[allow(unsafe_code)]
 mod rows;
+#[cfg(feature = "luajit")]
+#[allow(unsafe_code)]
+mod tuple_search;
 
 use mlua::serde::SerializeOptions;
 use mlua::{FromLuaMulti, IntoLuaMulti, Lua, LuaSerdeExt, Result, Table, Value};
@@ -64,6 +67,7 @@ fn vshard_native(lua: &Lua) -> Result<Table> {
     {
         fast_link::export(&exports)?;
         rows::export(&exports)?;
+        tuple_search::export(&exports)?;
     }
     Ok(exports.table)
 }

@@ -39,7 +39,7 @@ struct BoxApi {
 
 /// # Safety
 /// `F` is the function pointer type of that symbol in Tarantool's module.h.
-unsafe fn symbol<F>(name: &CStr) -> Option<F> {
+pub(super) unsafe fn symbol<F>(name: &CStr) -> Option<F> {
     // SAFETY: the name is a C string, and the caller vouches for the type.
     unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
@@ -199,25 +199,14 @@ fn count(api: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
     Some(vec![Answer::Number(rows)])
 }
 
-/// Tarantool 3's `net.box` sends a tuple as an extension: a format's id, and then the row.
-fn unwrap_tuple(value: &[u8]) -> &[u8] {
-    const TUPLE_EXTENSION: i8 = 7;
-    let mut payload = value;
-    match rmp::decode::read_ext_meta(&mut payload) {
-        Ok(meta) if meta.typeid == TUPLE_EXTENSION => scan::value(&mut payload)
-            .and_then(|_format| scan::value(&mut payload))
-            .unwrap_or_default(),
-        _ => value,
-    }
-}
-
 /// `(space, rows) -> how many went in[, the row that did not]`, inside the caller's transaction.
 /// That row is empty if the bytes are not rows.
 fn insert(api: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
     let (space, mut rest, mut rows) = (args.number(1), args.bytes(2), 0);
     while !rest.is_empty() {
         let is_row = |row: &&[u8]| rmp::decode::read_array_len(&mut &**row).is_ok();
-        let row = scan::value(&mut rest).map(unwrap_tuple).filter(is_row).unwrap_or_default();
+        // Tarantool 3's `net.box` sends a tuple as an extension.
+        let row = scan::value(&mut rest).map(scan::unwrap_tuple).filter(is_row).unwrap_or_default();
         let range = row.as_ptr_range();
         // SAFETY: the bytes were just checked to be one whole array.
         if row.is_empty() || unsafe { (api.insert)(space, range.start, range.end, null_mut()) } != 0

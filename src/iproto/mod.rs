@@ -43,6 +43,7 @@ pub mod feature {
     pub const ERROR_EXTENSION: u8 = 2;
     pub const WATCHERS: u8 = 3;
     pub const RETURNED_TUPLE_EXTENSION: u8 = 8;
+    pub const ARGUMENT_TUPLE_EXTENSION: u8 = 9;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

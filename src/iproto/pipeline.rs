@@ -141,6 +141,24 @@ impl Pipeline {
         }
     }
 
+    /// Turns the tuples in the queued calls into arrays, for a server that turns out not to take
+    /// them. Nothing may have left yet.
+    pub fn flatten_tuples(&mut self) {
+        debug_assert_eq!(self.written, 0);
+        self.compact();
+        let queue = std::mem::take(&mut self.queue);
+        let mut rest = &queue[..];
+        while let Some((size, sync)) = request::peek(rest) {
+            let start = self.base + self.queue.len() as u64;
+            request::copy_flattened(&rest[..size], &mut self.queue);
+            if let Some(slot) = self.find(sync) {
+                let end = self.base + self.queue.len() as u64;
+                self.entries[slot as usize] = Entry { sync, start, end };
+            }
+            rest = &rest[size..];
+        }
+    }
+
     /// Drops the requests that have left or were withdrawn.
     fn compact(&mut self) {
         let (written, mut from, mut to) = (self.written, 0, 0);

@@ -1,10 +1,12 @@
 //! Writes requests. All have a header of one size, so a queue of them can be walked and edited.
 
-use super::{key, kind};
+use super::{key, kind, scan};
 
 const HEADER_SIZE: usize = 18;
 const LENGTH_SIZE: usize = 5;
 pub(super) const TYPE_OFFSET: usize = 7;
+/// The first byte of a call's body if tuple formats follow the function and the arguments.
+const MAP_OF_THREE: u8 = 0x83;
 
 /// The version of the protocol whose optional features this client knows.
 const PROTOCOL_VERSION: u8 = 6;
@@ -35,6 +37,19 @@ pub enum Request<'a> {
         function: &'a [u8],
         args: &'a [u8],
     },
+    /// A call of either kind with tuple extensions among its arguments. `formats` is an encoded
+    /// map from the ids in those to the tuples' formats.
+    WithTuples {
+        call: &'a Request<'a>,
+        formats: &'a [u8],
+    },
+}
+
+/// Fills in the length of a request that is otherwise whole.
+#[inline]
+fn seal(request: &mut [u8]) {
+    let length = (request.len() - LENGTH_SIZE) as u32;
+    request[1..LENGTH_SIZE].copy_from_slice(&length.to_be_bytes());
 }
 
 #[inline]
@@ -66,6 +81,7 @@ impl<'a> Request<'a> {
             Self::Call { function, args } | Self::Routed { function, args, .. } => {
                 function.len() + args.len()
             }
+            Self::WithTuples { call, formats } => call.payload_size() + formats.len(),
             _ => 0,
         }
     }
@@ -76,8 +92,7 @@ impl<'a> Request<'a> {
         out.extend_from_slice(&[0xce, 0, 0, 0, 0, 0x82, key::TYPE, 0, key::SYNC, 0xcf]);
         out.extend_from_slice(&sync.to_be_bytes());
         out[start + TYPE_OFFSET] = self.write_body(out);
-        let length = (out.len() - start - LENGTH_SIZE) as u32;
-        out[start + 1..start + LENGTH_SIZE].copy_from_slice(&length.to_be_bytes());
+        seal(&mut out[start..]);
     }
 
     /// Returns the request's type.
@@ -121,8 +136,33 @@ impl<'a> Request<'a> {
                 out.extend_from_slice(args);
                 kind::CALL
             }
+            Self::WithTuples { call, formats } => {
+                let start = out.len();
+                let kind = call.write_body(out);
+                out[start] = MAP_OF_THREE;
+                out.push(key::TUPLE_FORMATS);
+                out.extend_from_slice(formats);
+                kind
+            }
         }
     }
+}
+
+/// Copies a written request. One with tuples loses their formats, and has arrays in their place.
+pub(super) fn copy_flattened(request: &[u8], out: &mut Vec<u8>) {
+    let (header, body) = request.split_at(HEADER_SIZE);
+    let start = out.len();
+    if let Some(mut fields) = body.strip_prefix(&[MAP_OF_THREE]) {
+        out.extend_from_slice(header);
+        out.push(0x82);
+        // Two keys and their values.
+        if (0..4).all(|_| scan::copy_flattened(&mut fields, out).is_some()) {
+            return seal(&mut out[start..]);
+        }
+        // The arguments are not MessagePack, which the server will say.
+        out.truncate(start);
+    }
+    out.extend_from_slice(request);
 }
 
 /// The size and the id of the request at the front of `queue`.

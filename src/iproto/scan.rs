@@ -54,6 +54,30 @@ pub fn value<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(&start[..start.len() - input.len()])
 }
 
+/// The row in a tuple extension, which holds a format's id and then the row. Anything else is
+/// returned as it is.
+pub fn unwrap_tuple(encoded: &[u8]) -> &[u8] {
+    const TUPLE_EXTENSION: i8 = 7;
+    let mut payload = encoded;
+    match rmp::decode::read_ext_meta(&mut payload) {
+        Ok(meta) if meta.typeid == TUPLE_EXTENSION => {
+            value(&mut payload).and_then(|_format| value(&mut payload)).unwrap_or_default()
+        }
+        _ => encoded,
+    }
+}
+
+/// Moves one whole value from `input` to `out`, with an array in place of each tuple extension.
+pub fn copy_flattened(input: &mut &[u8], out: &mut Vec<u8>) -> Option<()> {
+    let mut left = 1u64;
+    while left > 0 {
+        let start = *input;
+        left = (left - 1).checked_add(step(input)?)?;
+        out.extend_from_slice(unwrap_tuple(&start[..start.len() - input.len()]));
+    }
+    Some(())
+}
+
 /// Whether a recursive decoder can take this value.
 pub fn is_shallow(mut input: &[u8]) -> bool {
     if input.len() <= limits::VALUE_DEPTH {

@@ -112,6 +112,8 @@ pub struct Client {
     inbox: Inbox,
     last_sync: u64,
     pub has_watchers: bool,
+    /// Whether a call's arguments may hold tuples with formats.
+    pub takes_tuples: bool,
 }
 
 impl Client {
@@ -125,6 +127,7 @@ impl Client {
             inbox: Inbox::new(limits::CONTROL_MESSAGE_BYTES),
             last_sync: 0,
             has_watchers: false,
+            takes_tuples: false,
         };
         let greeting = loop {
             client.receive().await?;
@@ -179,8 +182,9 @@ impl Client {
         let theirs = reply.field(key::FEATURES).map(rmp_serde::from_slice::<Vec<u64>>);
         let method = reply.text(key::AUTH_TYPE).filter(|method| *method != b"chap-sha1");
         let method = method.map(|method| excerpt(method, 20));
-        self.has_watchers =
-            matches!(theirs, Some(Ok(list)) if list.contains(&feature::WATCHERS.into()));
+        let theirs = theirs.and_then(Result::ok).unwrap_or_default();
+        self.has_watchers = theirs.contains(&feature::WATCHERS.into());
+        self.takes_tuples = theirs.contains(&feature::ARGUMENT_TUPLE_EXTENSION.into());
         Ok(method)
     }
 

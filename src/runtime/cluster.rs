@@ -167,7 +167,8 @@ impl Cluster {
         let connecting = async move {
             let client = within(timeout, Client::connect_verified(&endpoint, &features)).await;
             let opened = client.and_then(|client| {
-                Ok(Opened { has_watchers: client.has_watchers, socket: client.into_socket()? })
+                let Client { has_watchers, takes_tuples, .. } = client;
+                Ok(Opened { has_watchers, takes_tuples, socket: client.into_socket()? })
             });
             mailbox.post_connection(ticket, opened);
         };

@@ -72,6 +72,9 @@ impl Link {
     /// A host that always reads its sockets should ask to hear of a shutdown. One that does not
     /// would keep the server waiting.
     pub fn attach(&mut self, opened: Opened, hears_shutdown: bool) -> RawFd {
+        if !opened.takes_tuples {
+            self.pipeline.flatten_tuples();
+        }
         if opened.has_watchers
             && hears_shutdown
             && let Ok(slot) = self.pipeline.enqueue(Request::Watch { key: "box.shutdown" })

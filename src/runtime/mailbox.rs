@@ -16,6 +16,7 @@ use crate::status::ClusterStatus;
 pub struct Opened {
     pub socket: Socket,
     pub has_watchers: bool,
+    pub takes_tuples: bool,
 }
 
 #[derive(Default)]

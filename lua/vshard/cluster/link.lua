@@ -39,6 +39,7 @@ local NO_ARGS = {}
 ---@field state 'connecting'|'open'|'closed'
 ---@field reason? string Why it closed.
 ---@field kind? vshard.PeerKind What runs at the other end, once a storage has asked.
+---@field takes_tuples boolean Assumed until it opens: the native link then mends what is queued.
 ---@field private is_retired boolean
 ---@field private is_flush_due boolean
 ---@field private is_probing boolean
@@ -64,6 +65,7 @@ function Link.new(instance)
         native = handle,
         address = wire.address(handle),
         state = 'connecting',
+        takes_tuples = wire.sends_tuples,
         is_retired = false,
         is_flush_due = false,
         is_probing = false,
@@ -203,7 +205,8 @@ end
 
 ---@param connection any From the runtime's news.
 function Link:open(connection)
-    self.descriptor = self.native:attach(connection, wire.hears_shutdown)
+    local descriptor, takes_tuples = self.native:attach(connection, wire.hears_shutdown)
+    self.descriptor, self.takes_tuples = descriptor, self.takes_tuples and takes_tuples
     if self.state == 'closed' then
         return self.native:close()
     end

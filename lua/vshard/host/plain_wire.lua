@@ -7,6 +7,7 @@ local wire = {
     -- The program may not read its sockets for a long time, and a server would wait for it.
     hears_shutdown = false,
     has_raw_values = false,
+    sends_tuples = false,
     bucket_id = require('vshard.native').bucket_id,
 }
 

@@ -7,6 +7,7 @@ local msgpack = require('msgpack')
 local native = require('vshard.native')
 
 local encode, decode = msgpack.encode, msgpack.decode_unchecked
+local may_hold_tuple = native.may_hold_tuple
 
 -- These repeat src/bindings/fast_link.rs.
 local Bytes = ffi.typeof('struct { const char *start; uint32_t size; }')
@@ -22,7 +23,7 @@ local c_deliver = ffi.cast('int (*)(void *, void *)', native.fast_link.deliver)
 local c_bucket_id =
     ffi.cast('uint32_t (*)(const char *, uint32_t, uint32_t)', native.fast_link.bucket_id)
 
-local ERROR_EXTENSION, WATCHERS, RETURNED_TUPLE_EXTENSION = 2, 3, 8
+local ERROR_EXTENSION, WATCHERS, RETURNED_TUPLE_EXTENSION, ARGUMENT_TUPLE_EXTENSION = 2, 3, 8, 9
 local LARGEST_KEPT_BUFFER = 4 * 1024 * 1024
 
 ---What a host needs to put values on a link and take them off. The functions that take no link
@@ -33,14 +34,19 @@ local wire = {
     features = {},
     hears_shutdown = true,
     has_raw_values = msgpack.object ~= nil,
+    ---Whether a tuple among the arguments can be sent with its format.
+    sends_tuples = box.tuple.format ~= nil,
 }
 
 -- Before `box.cfg`, reading a field that `box` lacks is an error.
 if rawget(box, 'watch') then
     wire.features = { ERROR_EXTENSION, WATCHERS }
 end
-if box.tuple.format then
+local encode_with_tuples
+if wire.sends_tuples then
     table.insert(wire.features, RETURNED_TUPLE_EXTENSION)
+    table.insert(wire.features, ARGUMENT_TUPLE_EXTENSION)
+    encode_with_tuples = require('vshard.host.tuple_arguments')
 end
 
 local scratch = buffer.ibuf()
@@ -76,6 +82,21 @@ local function frame(link, func, size, bucket, is_write)
     return slot, detail
 end
 
+---@param link vshard.Link
+---@param func string
+---@param args any
+---@param bucket integer
+---@param is_write boolean
+---@return integer? slot, any needs_flush_or_error
+local function send_with_tuples(link, func, args, bucket, is_write)
+    local ok, bytes, formats = pcall(encode_with_tuples, args)
+    if not ok then
+        return nil, bytes
+    end
+    local slot, refusal = link.native:send(func, bytes, bucket, is_write, formats)
+    return slot, refusal or true
+end
+
 ---Queues a call, routed unless `bucket` is 0.
 ---@param link vshard.Link
 ---@param func string
@@ -84,6 +105,9 @@ end
 ---@param is_write boolean
 ---@return integer? slot, any needs_flush_or_error
 function wire.send(link, func, args, bucket, is_write)
+    if link.takes_tuples and may_hold_tuple(args) then
+        return send_with_tuples(link, func, args, bucket, is_write)
+    end
     scratch.wpos = scratch.rpos
     local ok, size = pcall(encode, args, scratch)
     if not ok then

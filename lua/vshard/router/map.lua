@@ -145,10 +145,14 @@ local function take_references(job)
 end
 
 ---@param target vshard.Target
----@param args table
+---@param args any
 ---@param bucket_args? table<integer, any>
 ---@return table
 local function args_for(target, args, bucket_args)
+    if host.wire.sends_tuples and box.tuple.is(args) then
+        -- It travels inside another list, where it would stay a tuple.
+        args = args:totable()
+    end
     if not bucket_args then
         return args
     end

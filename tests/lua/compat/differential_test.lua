@@ -155,6 +155,7 @@ end
 for _, case in ipairs({
     { 'results', 'every kind of call returns the same results and errors' },
     { 'values', 'values of every type go and come back alike' },
+    { 'tuples', 'tuples among the arguments arrive alike' },
     { 'modes', 'modes and bad arguments are treated alike' },
     { 'options', 'timeouts, raw results and buffers are alike' },
     { 'futures', 'futures are alike' },
@@ -166,7 +167,7 @@ end
 
 t.test('either router gets the same from the storages of the other kind', function()
     local pair = auto()
-    for _, name in ipairs({ 'results', 'values', 'map_reduce' }) do
+    for _, name in ipairs({ 'results', 'values', 'tuples', 'map_reduce' }) do
         local expected = run(pair.upstream, 'router', 'calls', name)
         compare(expected, run(pair.ours, 'guest', 'calls', name))
         compare(expected, run(pair.upstream, 'guest', 'calls', name))

@@ -74,6 +74,25 @@ function samples.inspect(row)
     return { box.tuple.is(row), row[3] }
 end
 
+-- `value` with each tuple in it replaced by what can be learnt from that tuple.
+function samples.seen(value)
+    if box.tuple.is(value) then
+        local format = getmetatable(box.tuple.format) and box.tuple.format(value) or nil
+        return { tuple = box.tuple.tomap(value), format = format }
+    elseif type(value) ~= 'table' then
+        return value
+    end
+    local copy = {}
+    for key, item in pairs(value) do
+        copy[box.tuple.is(key) and 'tuple ' .. key[1] or key] = samples.seen(item)
+    end
+    return setmetatable(copy, getmetatable(value))
+end
+
+function samples.all_seen(...)
+    return samples.seen({ ... })
+end
+
 samples.errors = {
     string = 'boom',
     table = { code = 1234, message = 'boom', detail = { 1, 2 } },

@@ -86,6 +86,68 @@ function probes.values(ids)
     end
 end
 
+-- A tuple whose fields have names, where this Tarantool can make one outside a space.
+local function named(values, format)
+    return box.tuple.format and box.tuple.new(values, { format = format }) or box.tuple.new(values)
+end
+
+local function serializing(value)
+    local object = {}
+    object.itself = object
+    return setmetatable(object, {
+        __serialize = function()
+            return value
+        end,
+    })
+end
+
+function probes.tuples(ids)
+    local replicaset = vshard.router.routeall()[ids.a]
+    local direct = probe.methods('replicaset', replicaset)
+    local user = named({ 1, 'Ann', 'extra' }, { { 'id', 'unsigned' }, { 'name', 'string' } })
+    -- As it would come from another instance: the space of this foreign key is not here.
+    local foreign = box.tuple.format
+        and box.internal.tuple_format.new({
+            { name = 'format', foreign_key = { owner = { space = 600, field = 1 } } },
+            { name = 'note', type = 'string', is_nullable = true },
+        }, true)
+    local order = named({ 7 }, foreign)
+    local deep, many, cycle = user, {}, { user }
+    for i = 1, 40 do
+        deep = { deep }
+        many[i] = named({ i }, { { 'field' .. i % 20 } })
+    end
+    cycle[2] = cycle
+    for case, args in pairs({
+        ['one'] = { user },
+        ['without names'] = { box.tuple.new({ 1, { 2 } }), box.tuple.new({}) },
+        ['among other values'] = { 1, user, box.NULL, order, samples.values.decimal, user },
+        ['in a map'] = { { rows = { user, order } } },
+        ['in a list marked as a map'] = { setmetatable({ user }, { __serialize = 'map' }) },
+        ['after a hole'] = { 1, nil, user },
+        ['as a key'] = { { [user] = 1 } },
+        ['deep'] = { deep },
+        ['of many formats'] = { many },
+        ['long'] = { named({ ('x'):rep(70000) }, { { 'text' } }) },
+        ['from __serialize'] = { serializing(user), serializing({ order }), serializing(false) },
+        ['none from __serialize'] = { serializing({ 1 }) },
+        ['beside a function'] = { user, print },
+        ['in a cycle'] = cycle,
+    }) do
+        case = 'tuples, ' .. case
+        router.callrw(case, 1, 'samples.all_seen', args, PATIENT)
+        router.callro(case, 16, 'samples.all_seen', args, PATIENT)
+        direct.callrw(case, 'samples.all_seen', args, PATIENT)
+        direct.map_call(case, 'samples.all_seen', args, with({ except = ids.a2 }))
+        router.map_callrw(case, 'samples.all_seen', args, with({ bucket_ids = { 1 } }))
+    end
+    router.map_callrw('tuples, everywhere', 'samples.all_seen', { user }, PATIENT)
+    local by_bucket = with({ bucket_ids = { [1] = user, [16] = { order } } })
+    router.map_callrw('tuples, for each bucket', 'samples.all_seen', {}, by_bucket)
+    router.callrw('tuples, there and back', 1, 'app.echo', { user }, PATIENT)
+    router.callrw('tuples, to a registered function', 1, 'samples.registered', { 0, user }, PATIENT)
+end
+
 function probes.modes()
     for case, mode in pairs({
         read = 'read',
