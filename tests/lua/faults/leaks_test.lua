@@ -9,9 +9,11 @@ local t = require('harness.test')
 package.path = paths.root .. '/tests/?.lua;' .. package.path
 
 local IS_FULL_SIZE = os.getenv('FULL_SIZE') == '1'
--- Buffers, traces and caches come and go within this.
-local SLACK = { lua_bytes = 192 * 1024, native_bytes = 192 * 1024 }
-local COUNTED = { 'descriptors', 'threads', 'fibers' }
+-- Buffers, and connections that open on first use, come and go within this.
+local SLACK = { lua_bytes = 128e3, native_bytes = 64e3, descriptors = 3, fibers = 6, threads = 0 }
+
+-- Otherwise up to 240 KB of free memory in each thread's cache would count as in use.
+os.setenv('GLIBC_TUNABLES', 'glibc.malloc.tcache_count=0')
 
 local function usage(node)
     return node:exec(function()
@@ -20,6 +22,15 @@ local function usage(node)
         local MAPPED, IN_USE, fibers = 4, 7, 0
         for _, info in pairs(fiber.info({ backtrace = false })) do
             fibers = fibers + (info.name:find('^vshard') and 1 or 0)
+        end
+        local threads = 0
+        for _, task in ipairs(fio.listdir('/proc/self/task')) do
+            -- Tarantool's own pool, which lists this directory, grows and shrinks as it likes.
+            local file = io.open('/proc/self/task/' .. task .. '/comm')
+            if file then
+                threads = threads + (file:read('*l') == 'coio' and 0 or 1)
+                file:close()
+            end
         end
         jit.flush()
         for _ = 1, 6 do
@@ -30,7 +41,7 @@ local function usage(node)
             lua_bytes = collectgarbage('count') * 1024,
             native_bytes = tonumber(heap[IN_USE] + heap[MAPPED]),
             descriptors = #fio.listdir('/proc/self/fd'),
-            threads = #fio.listdir('/proc/self/task'),
+            threads = threads,
             fibers = fibers,
         }
     end)
@@ -45,9 +56,6 @@ local function check_flat(node, count, work, patience)
         require('fiber').sleep(0.1)
         after = usage(node)
         local is_flat = true
-        for _, name in ipairs(COUNTED) do
-            is_flat = is_flat and after[name] <= before[name]
-        end
         for name, slack in pairs(SLACK) do
             is_flat = is_flat and after[name] <= before[name] + slack
         end
@@ -147,7 +155,12 @@ t.test('a router stays flat over calls that time out on a frozen storage', funct
     probe.writer(router, 1)
     cluster.a1:freeze()
     -- Fills the kernel's buffers, so that from now on every request waits in the router's.
-    probe.call(router, 'callrw', 1, 'app.get', { ('x'):rep(16e6) }, { timeout = 0.1 })
+    router:exec(function()
+        local args = { ('x'):rep(20000) }
+        for _ = 1, 800 do
+            vshard.router.callrw(1, 'app.get', args, { timeout = 0.001 })
+        end
+    end)
     check_flat(router, IS_FULL_SIZE and 1e6 or 30000, function(count)
         local timeouts = router:exec(function(times)
             local left, timed_out, options = times, 0, { timeout = 0.001 }
