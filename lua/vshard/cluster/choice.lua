@@ -135,4 +135,14 @@ function choice.link(replicaset, request)
     end
 end
 
+---An open link to one instance, for a caller that makes its own requests.
+---@param replicaset vshard.Replicaset
+---@param instance? vshard.Instance By default, the master.
+---@param deadline number
+---@return vshard.Link?, vshard.Error?
+function choice.link_to(replicaset, instance, deadline)
+    local request = { func = '', deadline = deadline, is_write = true, instance = instance }
+    return choice.link(replicaset, request)
+end
+
 return choice

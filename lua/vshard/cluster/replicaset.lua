@@ -149,9 +149,10 @@ end
 ---Brings the shortcuts of the fast path up to date, and wakes the calls that wait.
 function Replicaset:refresh()
     self.write_link, self.read_link = open_link(self.master), open_link(self.readers[1])
-    self.reader = self.readers[1]
-        or self.reader and not self.reader.is_removed and self.reader
-        or nil
+    self.reader = self.readers[1] or self.reader
+    if self.reader and self.reader.is_removed then
+        self.reader = nil
+    end
     self.changed:broadcast()
 end
 

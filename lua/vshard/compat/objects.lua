@@ -95,6 +95,7 @@ replicaset_methods.call = replicaset_methods.callrw
 ---@param replicaset vshard.Replicaset
 ---@param opts table
 ---@param job fun(instance: vshard.Instance): any, any
+---@return table?, vshard.Error?, string?
 local function on_each(replicaset, opts, job)
     local results, failures = parallel(replicaset.instances, function(instance, id)
         if id ~= opts.except then
@@ -128,8 +129,7 @@ end
 ---@param instance? vshard.Instance By default, the master.
 ---@return number? time_left, vshard.Error?
 local function await_link(replicaset, deadline, instance)
-    local request = { func = '', deadline = deadline, is_write = true, instance = instance }
-    local link, err = choice.link(replicaset, request)
+    local link, err = choice.link_to(replicaset, instance, deadline)
     if link then
         return math.max(deadline - host.clock(), 0)
     elseif errors.name_of(err) then

@@ -8,8 +8,6 @@ local log = require('vshard.log')
 local native = require('vshard.native')
 local parallel = require('vshard.parallel')
 
--- An alert names at most this many buckets of each kind.
-local MOST_NAMED = 10
 local SWEEP_TIMEOUT = 2
 
 ---@class vshard.Findings
@@ -124,7 +122,7 @@ end
 ---@param census any
 ---@return boolean
 function audit.check_owners(router, census)
-    local findings, suspects = router.findings, census:suspects(MOST_NAMED)
+    local findings, suspects = router.findings, census:suspects(native.NAMED_IN_ALERT)
     local doubled = confirm(router, suspects.doubled, suspects.doubled_count, 'doubled')
     local lost
     -- Before the bootstrap every bucket is missing, and none is lost.

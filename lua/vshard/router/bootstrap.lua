@@ -52,6 +52,7 @@ local function new_plan(router)
 end
 
 ---Returns the result of a master's function, or raises its error.
+---@param ... any As for `call.master`.
 ---@return any
 local function must(...)
     local result, err = call.master(...)

@@ -36,8 +36,7 @@ end
 ---@param target vshard.Target
 ---@return vshard.Link?
 local function await_link(job, target)
-    local request = { func = '', deadline = job.deadline, is_write = true }
-    local link, err = choice.link(target.replicaset, request)
+    local link, err = choice.link_to(target.replicaset, nil, job.deadline)
     if not link then
         fail(errors.name_of(err) and err or errors.timeout(errors.describe(err)), target)
     end

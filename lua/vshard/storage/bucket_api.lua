@@ -17,6 +17,7 @@ local state = require('vshard.storage.state')
 local DEFAULT_REF_TIMEOUT = 300
 -- A bucket that is dropped by force waits this long for the calls that read it.
 local DROP_PATIENCE = 1
+local DROP_PAUSE = 0.01
 
 local map_mt = { __serialize = 'mapping' }
 
@@ -76,22 +77,33 @@ function api.bucket_stat(id)
     return stat, refs.refusal(id, false)
 end
 
-for name, goal in pairs({ bucket_pin = 'pinned', bucket_unpin = 'active' }) do
-    api[name] = function(id)
-        check_usage(type(id) == 'number', name .. '(bucket_id)')
-        return attempt(function()
-            local reign = not refs.refusal(id, true) and state.await_authority()
-            local refusal = refs.refusal(id, true)
-            if refusal then
-                error(refusal, 0)
-            end
-            local run = box.is_in_txn() and buckets.turn
-                or function()
-                    buckets.turn_all(reign --[[@as integer]], { id }, goal)
-                end
-            run(id, goal)
-        end)
+---Pins or unpins a bucket, in the caller's transaction if there is one.
+---@param id integer
+---@param goal 'pinned'|'active'
+local function set_pin(id, goal)
+    refs.check_writable(id)
+    local reign = state.await_authority()
+    -- The wait may have let a transfer begin.
+    refs.check_writable(id)
+    if box.is_in_txn() then
+        buckets.turn(id, goal)
+    else
+        buckets.turn_all(reign, { id }, goal)
     end
+end
+
+---@param id integer
+---@return true?, vshard.Error?
+function api.bucket_pin(id)
+    check_usage(type(id) == 'number', 'bucket_pin(bucket_id)')
+    return attempt(set_pin, id, 'pinned')
+end
+
+---@param id integer
+---@return true?, vshard.Error?
+function api.bucket_unpin(id)
+    check_usage(type(id) == 'number', 'bucket_unpin(bucket_id)')
+    return attempt(set_pin, id, 'active')
 end
 
 ---@param id integer
@@ -158,17 +170,28 @@ function api.bucket_force_create(first, count)
     return true
 end
 
+---Whether a call is reading a sent bucket, here or on a replica that answers in time.
+---@param id integer
+---@param deadline number
+---@return boolean
+local function is_read(id, deadline)
+    local ok, in_use = pcall(replicas.in_use, { id }, deadline)
+    if ok and in_use[id] then
+        return true
+    end
+    return (buckets.reads[id] or 0) > 0
+end
+
 ---Deletes a bucket's record, and leaves its rows. Replicas accept that only step by step.
 ---@param id integer
 local function drop(id)
-    local status = buckets.get(id).status
+    local status = buckets.status(id)
     if status ~= 'garbage' and status ~= 'receiving' then
         atomic(buckets.turn, id, 'sent')
         local deadline = host.clock() + DROP_PATIENCE
-        repeat
-            local ok, in_use = pcall(replicas.in_use, { id }, deadline)
-            local is_read = ok and in_use[id] or refs.held({ id }, buckets.reads)[1]
-        until not is_read or not buckets.changed:wait(0.01) and host.clock() >= deadline
+        while is_read(id, deadline) and host.clock() < deadline do
+            buckets.changed:wait(DROP_PAUSE)
+        end
     end
     atomic(function()
         buckets.turn(id, 'garbage')
@@ -184,7 +207,9 @@ function api.bucket_force_drop(id)
         buckets.claim({ id })
         local ok, err = pcall(drop, id)
         buckets.release({ id })
-        return ok or error(err, 0)
+        if not ok then
+            error(err, 0)
+        end
     end
     return true
 end
@@ -198,22 +223,15 @@ function api.bucket_delete_garbage(id, opts)
         type(id) == 'number' and id % 1 == 0 and type(opts) == 'table',
         'bucket_delete_garbage(bucket_id[, opts])'
     )
-    local status = (buckets.get(id) or {}).status
+    local status = buckets.status(id)
     if status and status ~= 'garbage' and not host.lower(opts.force) then
-        error(
-            ("Bucket %d is '%s', not garbage: pass {force = true} to delete its rows"):format(
-                id,
-                status
-            ),
-            0
-        )
+        local text = "Bucket %d is '%s', not garbage: pass {force = true} to delete its rows"
+        error(text:format(id, status), 0)
     end
     rows.delete(id, rows.spaces(), function()
-        if (buckets.get(id) or {}).status ~= status then
-            error(
-                errors.new('WRONG_BUCKET', id, 'its status changed while its rows were deleted'),
-                0
-            )
+        if buckets.status(id) ~= status then
+            local reason = 'its status changed while its rows were deleted'
+            error(errors.new('WRONG_BUCKET', id, reason), 0)
         end
     end)
 end

@@ -98,6 +98,7 @@ local function changes_of_transaction()
     ids = {}
     private.transactions[key] = ids
     -- The triggers' iterator over statements is not used: it crashes some versions.
+    ---@param is_committed boolean
     local function finish(is_committed)
         if private.transactions[key] == ids then
             private.transactions[key] = nil
@@ -195,7 +196,18 @@ end
 ---@return vshard.Record?
 function buckets.get(id)
     local space = buckets.space()
-    return space and id >= 0 and id < 2 ^ 53 and id % 1 == 0 and record_of(space:get(id)) or nil
+    local is_key = id >= 0 and id < 2 ^ 53 and id % 1 == 0
+    if not space or not is_key then
+        return nil
+    end
+    return record_of(space:get(id))
+end
+
+---@param id integer
+---@return vshard.BucketStatus? status Nil if there is no record.
+function buckets.status(id)
+    local record = buckets.get(id)
+    return record and record.status
 end
 
 ---The record that a bucket had when it was deleted after a transfer, if that was lately.
@@ -224,7 +236,10 @@ end
 ---@return integer
 function buckets.count(status)
     local space = buckets.space()
-    return space and (status and space.index.status:count(status) or space:len()) or 0
+    if not space then
+        return 0
+    end
+    return status and space.index.status:count(status) or space:len()
 end
 
 ---@param status vshard.BucketStatus

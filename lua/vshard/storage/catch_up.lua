@@ -30,7 +30,7 @@ function catch_up.checkpoint(timeout)
     while state.is_master or buckets.has_pending_changes() or rows.writing > 0 do
         if host.clock() >= deadline then
             local reason = state.is_master and 'it is master too' or 'it is still writing'
-            error(errors.because(errors.timeout(), reason), 0)
+            error(errors.timeout(reason), 0)
         end
         state.role_changed:wait(state.is_master and deadline - host.clock() or COMMIT_PAUSE)
     end

@@ -48,7 +48,9 @@ local function resign(options, timeout)
         pcall(box.cfg, { read_only = was_read_only })
     end
     state.is_resigning = false
-    return ok or error(err, 0)
+    if not ok then
+        error(err, 0)
+    end
 end
 
 ---@param config vshard.Config

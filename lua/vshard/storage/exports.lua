@@ -50,7 +50,9 @@ function exports.compile(entry)
     local core, funcs = version.parse(_TARANTOOL), {}
     for name, choices in pairs(entry.funcs) do
         for _, choice in ipairs(choices) do
-            funcs[name] = core < version.parse(choice.since_core) and funcs[name] or choice
+            if not funcs[name] or version.parse(choice.since_core) <= core then
+                funcs[name] = choice
+            end
         end
     end
     return { vshard_version = entry.version, core_version = tostring(core), funcs = funcs }

@@ -51,7 +51,7 @@ local function delete_garbage(reign)
     for position, id in ipairs(ids) do
         local function check()
             state.check_authority(reign)
-            if (buckets.get(id) or {}).status ~= 'garbage' then
+            if buckets.status(id) ~= 'garbage' then
                 error(errors.new('WRONG_BUCKET', id, 'it is no longer garbage'), 0)
             end
         end
@@ -59,8 +59,9 @@ local function delete_garbage(reign)
             local ok, err = pcall(rows.delete, id, spaces, check)
             if ok then
                 table.insert(emptied, id)
+            elseif not problem then
+                problem = errors.new('BUCKET_GC_ERROR', err).message
             end
-            problem = problem or not ok and errors.new('BUCKET_GC_ERROR', err).message or nil
         end
         if emptied[1] and (#emptied == BATCH or position == #ids) then
             buckets.change(reign, emptied, function(emptied_id)
@@ -72,18 +73,27 @@ local function delete_garbage(reign)
     return problem
 end
 
+---@return boolean
+local function has_work()
+    return buckets.list('sent', 1)[1] ~= nil or buckets.list('garbage', 1)[1] ~= nil
+end
+
 local gc = Service.single('gc', function(service)
-    local function has_work()
-        return buckets.list('sent', 1)[1] or buckets.list('garbage', 1)[1]
-    end
     if not state.is_caught_up or not has_work() then
         return host.FOREVER
     end
     local reign = state.reign
     service.activity = 'collecting'
-    local _, waiting = pcall(give_up_sent, reign)
-    local problem = delete_garbage(reign) or waiting and errors.describe(waiting)
-    return not has_work() and host.FOREVER or nil, problem
+    -- What stops sent buckets, be it returned or raised, must not keep the garbage.
+    local _, obstacle = pcall(give_up_sent, reign)
+    local problem = delete_garbage(reign)
+    if obstacle and not problem then
+        problem = errors.describe(obstacle)
+    end
+    if has_work() then
+        return nil, problem
+    end
+    return host.FOREVER, problem
 end)
 
 state.listen({ 'buckets', 'config', 'masters', 'role' }, 'gc', function()

@@ -6,6 +6,7 @@ local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local gc = require('vshard.storage.gc')
 local host = require('vshard.host')
+local load = require('vshard.storage.load')
 local mover = require('vshard.storage.mover')
 local rebalancer = require('vshard.storage.rebalancer')
 local recovery = require('vshard.storage.recovery')
@@ -22,7 +23,10 @@ local info = {}
 ---@return vshard.Instance?
 local function other_master()
     local master = state.replicaset.master
-    return not state.is_master and master ~= state.instance and master or nil
+    if state.is_master or master == state.instance then
+        return nil
+    end
+    return master
 end
 
 ---@return table? health Nil while the master is not known.
@@ -72,9 +76,12 @@ end
 ---@param seconds number
 ---@return integer status
 local function grade(seconds)
-    return seconds >= consts.REPLICATION_THRESHOLD_FAIL and STATUS.RED
-        or seconds >= consts.REPLICATION_THRESHOLD_HARD and STATUS.ORANGE
-        or STATUS.YELLOW
+    if seconds >= consts.REPLICATION_THRESHOLD_FAIL then
+        return STATUS.RED
+    elseif seconds >= consts.REPLICATION_THRESHOLD_HARD then
+        return STATUS.ORANGE
+    end
+    return STATUS.YELLOW
 end
 
 ---@param master vshard.Instance
@@ -123,7 +130,7 @@ local function check_services(raise)
             end
         end
     end
-    local blocker = catch_up.service.problem or recovery:lasting_problem() or mover.blocker()
+    local blocker = load.blocker()
     if blocker then
         raise(STATUS.YELLOW, 'REBALANCING_BLOCKED', blocker)
     end
@@ -140,17 +147,25 @@ end
 local function describe_replicaset(replicaset)
     local by_name, master = state.config:names_are_keys(), replicaset.master
     local description = {
-        uuid = by_name and replicaset.options.uuid or not by_name and replicaset.id or nil,
-        name = by_name and replicaset.id or nil,
         master = replicaset.is_auto and 'auto' or 'missing',
     }
+    if by_name then
+        description.uuid, description.name = replicaset.options.uuid, replicaset.id
+    else
+        description.uuid = replicaset.id
+    end
     if master and not replicaset.is_auto then
-        local view = master.view
+        local view, link_state = master.view, nil
+        if view.is_connected then
+            link_state = 'active'
+        elseif view.trouble then
+            link_state = 'error_reconnect'
+        end
         description.master = {
             uri = master.options.uri.safe,
             uuid = view.is_connected and master.options.uuid or nil,
             name = by_name and master.id or nil,
-            state = view.is_connected and 'active' or view.trouble and 'error_reconnect' or nil,
+            state = link_state,
             error = view.trouble and view.trouble.text,
         }
     end
@@ -170,9 +185,13 @@ function info.full(opts)
         raise(STATUS.ORANGE, 'MISSING_MASTER', own.id)
     end
     local master = other_master()
-    result.replication = state.is_master and replication_of_master(raise)
-        or master and replication_of_replica(master, raise)
-        or { status = 'slave' }
+    if state.is_master then
+        result.replication = replication_of_master(raise)
+    elseif master then
+        result.replication = replication_of_replica(master, raise)
+    else
+        result.replication = { status = 'slave' }
+    end
     check_services(raise)
 
     result.bucket = {

@@ -18,20 +18,27 @@ local POLL_PAUSE = 0.01
 
 local load = {}
 
+---@param traits table
+---@return boolean
+local function is_moving(traits)
+    return traits.is_moving
+end
+
 ---@return boolean
 local function is_busy()
-    return mover.is_busy()
-        or buckets.has_pending_changes()
-        or buckets.find_status(function(traits)
-                return traits.is_moving
-            end)
-            ~= nil
+    return mover.is_busy() or buckets.has_pending_changes() or buckets.find_status(is_moving) ~= nil
 end
 
 ---@return integer buckets, integer pinned
 local function counts()
     local pinned = buckets.count('pinned')
     return buckets.count('active') + pinned, pinned
+end
+
+---What keeps buckets from moving here, if anything does.
+---@return string?
+function load.blocker()
+    return catch_up.service.problem or recovery:lasting_problem() or mover.blocker()
 end
 
 ---Answers as soon as nothing is moving here, or after the timeout.
@@ -48,7 +55,7 @@ function load.await(timeout)
     end
     local answer = { is_busy = not state.is_caught_up or not mover.is_enabled() or is_busy() }
     answer.buckets, answer.pinned = counts()
-    answer.blocker = catch_up.service.problem or recovery:lasting_problem() or mover.blocker()
+    answer.blocker = load.blocker()
     if not mover.is_enabled() then
         answer.blocker = 'rebalancer_disable() was called on instance ' .. state.instance.id
     end
@@ -70,8 +77,10 @@ end
 ---@return { bucket_active_count: integer, bucket_pinned_count: integer }
 function load.for_upstream()
     state.check_authority()
-    if not mover.is_enabled() or is_busy() then
-        error(mover.is_enabled() and 'Buckets are moving' or 'Rebalancing is disabled here', 0)
+    if not mover.is_enabled() then
+        error('Rebalancing is disabled here', 0)
+    elseif is_busy() then
+        error('Buckets are moving', 0)
     end
     local total, pinned = counts()
     return { bucket_active_count = total - pinned, bucket_pinned_count = pinned }

@@ -20,7 +20,7 @@ local function take(id, timeout, opts)
     local may_wait = opts == nil or opts.may_wait == true
     local is_taken = turns.add_reference(id, timeout, may_wait)
     if not is_taken and may_wait then
-        error(errors.because(errors.timeout(), 'buckets are moving'), 0)
+        error(errors.timeout('buckets are moving'), 0)
     end
     return is_taken
 end

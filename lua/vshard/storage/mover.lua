@@ -124,8 +124,11 @@ end
 ---@param held? integer[]
 local function note_failure(destination, err, held)
     local name = errors.name_of(err)
-    local culprits = held or name and { host.lower(err.bucket_id) } or {}
-    for _, id in ipairs(culprits) do
+    local culprits = held
+    if not held and name then
+        culprits = { host.lower(err.bucket_id) }
+    end
+    for _, id in ipairs(culprits or {}) do
         private.strikes[id] = (private.strikes[id] or 0) + 1
     end
     if name == 'STORAGE_IS_REFERENCED' then
@@ -233,16 +236,18 @@ function mover.progress()
     for _, count in pairs(private.routes) do
         left = left + count
     end
-    return run
-        and {
-            left = left,
-            buckets = run.buckets,
-            rows = run.rows,
-            bytes = run.bytes,
-            age = host.clock() - run.started_at,
-            idle = host.clock() - run.last_at,
-            blocker = mover.blocker(),
-        }
+    if not run then
+        return nil
+    end
+    return {
+        left = left,
+        buckets = run.buckets,
+        rows = run.rows,
+        bytes = run.bytes,
+        age = host.clock() - run.started_at,
+        idle = host.clock() - run.last_at,
+        blocker = mover.blocker(),
+    }
 end
 
 ---@param routes table<string, integer> How many buckets to send to each replicaset.
@@ -280,7 +285,7 @@ function mover.drop_routes()
     return true
 end
 
----`rebalancer_disable()` on any master stops the whole cluster's rebalancing.
+---While any master is disabled, the rebalancer makes no new plan.
 ---@param is_enabled boolean
 function mover.set_enabled(is_enabled)
     private.is_enabled = is_enabled

@@ -18,10 +18,12 @@ local peers = {}
 ---@return any
 function peers.finish(future, deadline)
     local result, err = call.finish(future, deadline)
-    if err and future.outcome == 'timed_out' then
+    if not err then
+        return result
+    elseif future.outcome == 'timed_out' then
         errors.because(err, ('instance %s did not answer'):format(future.link.instance.label))
     end
-    return err and error(err, 0) or result
+    error(err, 0)
 end
 
 ---@param link vshard.Link
@@ -61,8 +63,7 @@ end
 ---@param deadline number
 ---@return vshard.Link
 function peers.link(replicaset, instance, deadline)
-    local request = { func = '', deadline = deadline, is_write = true, instance = instance }
-    local link, err = choice.link(replicaset, request)
+    local link, err = choice.link_to(replicaset, instance, deadline)
     if not link then
         error(err, 0)
     end

@@ -34,6 +34,12 @@ local private = require('vshard.reload').keep('storage.rebalancer', {
     busy_since = {},
     -- Grows whenever the plan so far becomes void.
     edition = 0,
+    ---@type table<string, integer>? The last plan's ideal counts.
+    ideal = nil,
+    ---@type integer? How many buckets the last plan was to move.
+    misplaced = nil,
+    ---@type integer? The last total of buckets, if it was not `bucket_count`.
+    odd_total = nil,
 })
 
 local rebalancer = {}
@@ -160,8 +166,10 @@ local function step(service)
         is_held = is_held or load.pinned > 0 and load.pinned == load.buckets
         blocker = blocker or host.lower(load.blocker)
     end
-    if is_busy then
-        return not blocker and 0 or nil, blocker
+    if is_busy and blocker then
+        return nil, blocker
+    elseif is_busy then
+        return 0
     elseif total == 0 then
         return nil
     elseif total ~= config.options.bucket_count then
@@ -184,7 +192,10 @@ local function step(service)
     -- Routes that come back with nothing moved are not handed out again at full speed.
     local has_progressed = private.misplaced ~= misplaced(plan)
     private.misplaced = misplaced(plan)
-    return has_progressed and not blocker and 0 or nil, blocker
+    if has_progressed and not blocker then
+        return 0
+    end
+    return nil, blocker
 end
 
 local service = Service.single('rebalancer', step)
@@ -204,8 +215,10 @@ end
 ---Nil unless it runs here.
 ---@return { is_paused: boolean, blocker: string? }?
 function rebalancer.report()
-    local report = { is_paused = not mover.is_enabled(), blocker = service.problem }
-    return service:is_running() and report or nil
+    if not service:is_running() then
+        return nil
+    end
+    return { is_paused = not mover.is_enabled(), blocker = service.problem }
 end
 
 ---Whether a replicaset must be watched for the rebalancer's sake.

@@ -87,7 +87,7 @@ local function guard(intake, intakes, key)
         log.warn('replicaset %s did not finish sending %s buckets', intake.source, #intake.buckets)
         -- If this fails, recovery reaches the same end.
         pcall(buckets.change, intake.reign, intake.buckets, function(id)
-            if (buckets.get(id) or {}).status == 'receiving' then
+            if buckets.status(id) == 'receiving' then
                 buckets.turn(id, 'garbage')
             end
         end)
@@ -128,7 +128,10 @@ local function work_on(key, job)
     if not ok or intake.is_over then
         finish(intake)
     end
-    return ok or error(err, 0)
+    if not ok then
+        error(err, 0)
+    end
+    return true
 end
 
 ---@param ids integer[]
@@ -136,11 +139,9 @@ local function await_absence(ids)
     local deadline = host.clock() + COLLECTION_TIME
     for _, id in ipairs(ids) do
         while buckets.get(id) or buckets.is_busy(id) do
-            local record = buckets.get(id)
-            if
-                record and native.statuses[record.status].is_readable
-                or host.clock() >= deadline
-            then
+            local status = buckets.status(id)
+            local is_owned = status and native.statuses[status].is_readable
+            if is_owned or host.clock() >= deadline then
                 error(errors.new('BUCKET_ALREADY_EXISTS', id), 0)
             end
             buckets.changed:wait(deadline - host.clock())

@@ -65,7 +65,9 @@ local function admit(id, from, generation, deadline)
         buckets.admit(id, source.id, generation)
     end)
     turns.end_move()
-    return ok or error(err, 0)
+    if not ok then
+        error(err, 0)
+    end
 end
 
 ---@param id integer
@@ -126,9 +128,13 @@ function receive_upstream.bucket_recv(id, from, data, opts)
     end
     buckets.claim({ id })
     local ok, err = pcall(take, id, from, data, host.lower(opts) or {})
-    heard_at[id] = ok and buckets.get(id).status == 'receiving' and host.clock() or nil
+    local has_more = ok and buckets.status(id) == 'receiving'
+    heard_at[id] = has_more and host.clock() or nil
     buckets.release({ id })
-    return ok or error(err, 0)
+    if not ok then
+        error(err, 0)
+    end
+    return true
 end
 
 return receive_upstream

@@ -35,6 +35,15 @@ function refs.refusal(id, is_write)
     return errors.new('WRONG_BUCKET', id, ("it is '%s'"):format(record.status), record.destination)
 end
 
+---Raises an error unless the bucket takes writes here.
+---@param id integer
+function refs.check_writable(id)
+    local refusal = refs.refusal(id, true)
+    if refusal then
+        error(refusal, 0)
+    end
+end
+
 ---@param mode any
 ---@return boolean
 function refs.is_write(mode)
@@ -46,7 +55,7 @@ end
 
 ---@param id any
 ---@return integer
-function refs.check_id(id)
+local function check_id(id)
     id = host.lower(id)
     if type(id) ~= 'number' then
         error('Usage: a bucket id is a number', 0)
@@ -58,7 +67,7 @@ end
 ---@param is_write boolean
 ---@return true?, vshard.Error?
 function refs.take(id, is_write)
-    id = refs.check_id(id)
+    id = check_id(id)
     local refusal = refs.refusal(id, is_write)
     if refusal then
         return nil, refusal
@@ -72,7 +81,7 @@ end
 ---@param is_write boolean
 ---@return true?, vshard.Error?
 function refs.drop(id, is_write)
-    id = refs.check_id(id)
+    id = check_id(id)
     local counts = is_write and buckets.writes or buckets.reads
     local left = (counts[id] or 0) - 1
     if left < 0 then

@@ -55,7 +55,9 @@ local function confirmed(instance, wanted)
     -- With no UUID in the config and no names in replication, it may be any unnamed member.
     if not entries[1] and not instance.options.uuid then
         for id, entry in pairs(box.info.replication) do
-            entries[#entries + 1] = id ~= box.info.id and entry.name == nil and entry or nil
+            if id ~= box.info.id and entry.name == nil then
+                table.insert(entries, entry)
+            end
         end
     end
     for _, entry in ipairs(entries) do
@@ -208,7 +210,7 @@ end
 ---@return { vclock: table }
 function replicas.answer_settle(ids, opts)
     for _, id in ipairs(ids) do
-        if (buckets.get(id) or {}).status ~= 'readonly' then
+        if buckets.status(id) ~= 'readonly' then
             error(errors.new('WRONG_BUCKET', id, 'it is not locked on ' .. state.instance.id), 0)
         end
     end
@@ -241,9 +243,10 @@ end
 function replicas.answer_in_use(ids)
     local in_use = {}
     for _, id in ipairs(ids) do
-        local status = (buckets.get(id) or { status = 'garbage' }).status
+        local status = buckets.status(id) or 'garbage'
         local references = (buckets.reads[id] or 0) + (buckets.writes[id] or 0)
-        if status ~= 'sent' and status ~= 'garbage' or references > 0 or buckets.is_busy(id) then
+        local is_given_up = status == 'sent' or status == 'garbage'
+        if not is_given_up or references > 0 or buckets.is_busy(id) then
             table.insert(in_use, id)
         end
     end

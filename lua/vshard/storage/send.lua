@@ -58,9 +58,9 @@ end
 ---Raises an error unless the bucket is one that can be sent now.
 ---@param id integer
 local function check_sendable(id)
-    local refusal = refs.refusal(id, true)
-    if refusal or buckets.get(id).status == 'pinned' then
-        error(refusal or errors.new('BUCKET_IS_PINNED', id), 0)
+    refs.check_writable(id)
+    if buckets.status(id) == 'pinned' then
+        error(errors.new('BUCKET_IS_PINNED', id), 0)
     end
 end
 
@@ -99,7 +99,7 @@ function steps.drain(transfer)
     local held = refs.drain(transfer.buckets, within(transfer, transfer.drain_timeout))
     if held[1] then
         transfer.held = held
-        error(errors.because(errors.timeout(), ('a write is using bucket %d'):format(held[1])), 0)
+        error(errors.timeout(('a write is using bucket %d'):format(held[1])), 0)
     end
 end
 
@@ -172,16 +172,26 @@ function steps.abort(transfer)
 end
 
 ---@param transfer vshard.Transfer
+---@param step string
+---@return 'done'|'failed'|'deposed', vshard.Error?
+local function take_step(transfer, step)
+    if step ~= 'abort' and state.reign ~= transfer.reign then
+        return 'deposed', state.not_master()
+    end
+    local ok, err = pcall(steps[step], transfer)
+    if not ok then
+        return 'failed', errors.make(err)
+    end
+    return 'done'
+end
+
+---@param transfer vshard.Transfer
 local function carry_out(transfer)
     local machine = native.transfer(state.replicaset.id, transfer.destination.id)
     for step in machine.step, machine do
-        local is_deposed = step ~= 'abort' and state.reign ~= transfer.reign
-        local ok, err = false, is_deposed and state.not_master() or nil
-        if not is_deposed then
-            ok, err = pcall(steps[step], transfer)
-        end
-        transfer.err = transfer.err or not ok and errors.make(err) or nil
-        machine:advance(ok and 'done' or is_deposed and 'deposed' or 'failed')
+        local outcome, err = take_step(transfer, step)
+        transfer.err = transfer.err or err
+        machine:advance(outcome)
     end
     transfer.failed_at = machine:failed_at()
 end
