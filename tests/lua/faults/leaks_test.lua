@@ -192,13 +192,14 @@ t.test('a router stays flat over reconnects', function()
     config.sharding[cluster.a.id].replicas[cluster.a1.id].uri = Cluster.uri(address)
     local router = cluster:add_router('gated', config)
     -- Each of these routers has two connections, and the pauses of all of them pass together.
-    local ROUTERS = 20
+    -- Each grows by 5 KB over its first reconnects, which a short run must fit in its slack.
+    local ROUTERS = IS_FULL_SIZE and 20 or 8
     router:exec(function(same, count)
         for i = 2, count do
             assert(vshard.router.new('other' .. i, same))
         end
     end, config, ROUTERS)
-    check_flat(router, IS_FULL_SIZE and 6000 or 200, function(count)
+    check_flat(router, IS_FULL_SIZE and 6000 or 120, function(count)
         for _ = 1, math.ceil(count / ROUTERS) do
             gate:reset()
             router:exec(function()
