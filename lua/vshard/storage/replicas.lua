@@ -16,6 +16,8 @@ local STALL_TIME = 3
 local ROUND_TIME = 0.5
 -- One that is out of reach may only be starting up, or have been tried a moment too early.
 local CONNECT_TIME = 1
+-- Replication that has lost its connection is tried again every second.
+local RESUME_TIME, RESUME_PAUSE = 1.5, 0.02
 -- Tarantool announces no progress of replication, so it is polled.
 local POLL_PAUSE = 0.001
 
@@ -180,7 +182,10 @@ local function await_replica(link, wanted, deadline)
     while true do
         local position = position_of(link, wanted, deadline)
         if not position then
-            blame(link.instance, 'its replication from this instance has stopped')
+            if host.clock() >= math.min(deadline, progressed_at + RESUME_TIME) then
+                blame(link.instance, 'its replication from this instance has stopped')
+            end
+            host.sleep(RESUME_PAUSE)
         elseif vclock.covers(position, wanted) then
             return
         elseif vclock.sum(position) ~= progress then
