@@ -14,7 +14,7 @@ use crate::limits;
 
 /// Requests are written once this many wait, without waiting for the end of the host's turn,
 /// so that the storage works on them while the router prepares the next.
-const EARLY_FLUSH_REQUESTS: u32 = 32;
+const EARLY_FLUSH_REQUESTS: u32 = 64;
 const EARLY_FLUSH_BYTES: usize = 64 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +50,8 @@ pub struct Link {
     inbox: Inbox,
     unflushed_requests: u32,
     unflushed_bytes: usize,
+    /// Replies in the last read. Their callers are about to call again.
+    delivered: u32,
     is_blocked: bool,
     failure: Option<String>,
 }
@@ -62,6 +64,7 @@ impl Default for Link {
             inbox: Inbox::new(limits::MESSAGE_BYTES),
             unflushed_requests: 0,
             unflushed_bytes: 0,
+            delivered: 0,
             is_blocked: true,
             failure: None,
         }
@@ -90,8 +93,9 @@ impl Link {
         let slot = self.pipeline.enqueue(request)?;
         self.unflushed_requests += 1;
         self.unflushed_bytes += request.payload_size();
-        // A request on an idle connection has nothing to be batched with.
-        let is_due = self.pipeline.in_flight() == 1
+        // A request on an idle connection has nothing to be batched with, unless several
+        // callers have just been answered.
+        let is_due = self.pipeline.in_flight() == 1 && self.delivered <= 1
             || self.unflushed_requests >= EARLY_FLUSH_REQUESTS
             || self.unflushed_bytes >= EARLY_FLUSH_BYTES;
         if is_due && !self.is_blocked {
@@ -124,6 +128,7 @@ impl Link {
     /// Reads once. Replies taken before are no longer valid.
     pub fn fill(&mut self) -> Progress {
         let Some(socket) = &self.socket else { return Progress::Blocked };
+        self.delivered = 0;
         match self.inbox.fill(|spare| socket.read(spare)) {
             Ok(_) => Progress::Done,
             Err(error) => self.stumble(&error),
@@ -161,6 +166,7 @@ impl Link {
             return if is_stopping { Delivery::Shutdown } else { Delivery::Dropped };
         }
         let Some(slot) = self.pipeline.find(reply.sync) else { return Delivery::Dropped };
+        self.delivered = self.delivered.saturating_add(1);
         let is_shallow = scan::is_shallow(reply.body);
         if reply.kind == kind::PUSH && is_shallow {
             return Delivery::Push(slot, reply);
