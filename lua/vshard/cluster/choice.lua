@@ -123,6 +123,9 @@ function choice.link(replicaset, request)
         if not link and not has_hurried then
             has_hurried = true
             replicaset:hurry()
+            if request.is_write and not request.instance then
+                replicaset:connect_candidates()
+            end
         end
         local pause = RETRY_PAUSE
         if reader and link then

@@ -198,6 +198,15 @@ function Replicaset:hurry()
     self.cluster.native:recheck(self.id, should_reconnect)
 end
 
+---Opens links to those that may become master, so that a waiting write can leave at once.
+function Replicaset:connect_candidates()
+    for _, instance in pairs(self.instances) do
+        if self.is_auto and instance.view.is_connected then
+            instance:connect()
+        end
+    end
+end
+
 ---Waits for news, at most `longest` seconds. Returns false once the deadline has passed.
 ---@param deadline number
 ---@param longest? number

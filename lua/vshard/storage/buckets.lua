@@ -170,6 +170,20 @@ end
 -- The triggers that `box` holds stay the same through a reload, and run the newest code.
 private.on_replace, private.on_truncate = on_replace, on_truncate
 
+---@param space any
+local function follow(space)
+    if not private.space then
+        box.space._truncate:on_replace(function(...)
+            return private.on_truncate(...)
+        end)
+    end
+    space:on_replace(function(...)
+        return private.on_replace(...)
+    end)
+    private.space = space
+    forget_access()
+end
+
 ---The space, once it has been created or replicated. Nothing is read before it is followed.
 ---@return any
 function buckets.space()
@@ -178,16 +192,7 @@ function buckets.space()
         if space == nil or space.index.status == nil then
             return nil
         end
-        if not private.space then
-            box.space._truncate:on_replace(function(...)
-                return private.on_truncate(...)
-            end)
-        end
-        space:on_replace(function(...)
-            return private.on_replace(...)
-        end)
-        private.space = space
-        forget_access()
+        follow(space)
     end
     return space
 end

@@ -33,6 +33,12 @@ local function must(result, ...)
     return result, ...
 end
 
+---Lua's collector does the same work for an allocation of any size, so chunks would outrun it.
+---@param chunk string
+local function pay_for(chunk)
+    collectgarbage('step', math.floor(#chunk / 1024))
+end
+
 ---@param space any
 ---@return any index Nil if the space is not sharded.
 local function shard_index(space)
@@ -101,6 +107,7 @@ function rows.read(space, id, take)
             local chunk, count = must(native.read(cursor, CHUNK_ROWS, CHUNK_BYTES))
             if count > 0 then
                 take(chunk, count)
+                pay_for(chunk)
             end
         until count < CHUNK_ROWS and #chunk < CHUNK_BYTES
     end)
@@ -135,6 +142,7 @@ end
 ---@param chunk string
 ---@return integer count
 function rows.insert(space, id, chunk)
+    pay_for(chunk)
     return transact(consts.BUCKET_EVENT.RECV, space, id, function()
         local count, rejected = must(native.insert(space.id, chunk))
         if rejected == '' then
