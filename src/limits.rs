@@ -39,3 +39,6 @@ pub const SENDING_BUCKETS: u32 = 15;
 
 /// Rows in a batch of several buckets. All of them refuse writes until the last has arrived.
 pub const BATCH_ROWS: u64 = 4000;
+
+/// A batch's buckets times its rows: how many writes it holds up, times for how long.
+pub const BATCH_COST: u64 = 4 * BATCH_ROWS;

@@ -55,5 +55,6 @@ pub fn plan(config: &Config, loads: &Loads) -> Plan {
 pub fn fits_batch(config: &Config, buckets: u32, rows: u64) -> bool {
     let most = config.rebalancer_max_sending.min(config.rebalancer_max_receiving);
     let is_capped = config.rebalancer_max_bytes_per_second.is_some();
-    buckets <= 1 || !is_capped && buckets <= most && rows <= limits::BATCH_ROWS
+    let is_small = rows <= limits::BATCH_ROWS && u64::from(buckets) * rows <= limits::BATCH_COST;
+    buckets <= 1 || !is_capped && buckets <= most && is_small
 }
