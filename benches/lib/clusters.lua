@@ -16,7 +16,7 @@ local MEMTX_MEMORY = memory.read('/proc/meminfo', 'MemTotal') / 4
 local NODE_TIMEOUT = 3600
 
 -- Each replicaset waits a second for its members to meet, so many start side by side.
-local STARTING_AT_ONCE = 20
+local STARTING_AT_ONCE = 6
 
 -- The clusters that are up, each with its sweeper.
 local running = {}
