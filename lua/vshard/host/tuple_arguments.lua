@@ -20,6 +20,7 @@ local TUPLE_EXTENSION = '\7'
 ---@class vshard.TupleEncoding
 ---@field ids table<number, integer> By the address of a format.
 ---@field formats table<integer, table> By id.
+---@field depth integer
 ---@field done table<any, any> Copies, by their originals. It keeps the tuples and formats alive.
 
 ---For the first versions of Tarantool 3, which cannot show a tuple's format: the names of the
@@ -92,17 +93,23 @@ end
 
 local convert
 
----A copy of a table with extensions in place of tuples. A cycle stays one, for the codec to refuse.
+---A copy of a table with extensions in place of tuples. Cycles and what lies too deep stay as they
+---are, for the codec to refuse.
 ---@param original table
 ---@param hint any
 ---@param state vshard.TupleEncoding
 ---@return table
 local function copy_of(original, hint, state)
+    if state.depth > msgpack.cfg.encode_max_depth then
+        return original
+    end
+    state.depth = state.depth + 1
     local copy = hint and setmetatable({}, { __serialize = hint }) or {}
     state.done[original] = copy
     for key, item in next, original do
         copy[convert(key, state)] = convert(item, state)
     end
+    state.depth = state.depth - 1
     return copy
 end
 
@@ -124,7 +131,7 @@ end
 ---@param args any
 ---@return string args, string? formats Absent if there was no tuple after all.
 return function(args)
-    local state = { ids = {}, formats = {}, done = {} }
+    local state = { ids = {}, formats = {}, done = {}, depth = 0 }
     local list, hint = serialized(args)
     local bytes = encode(type(list) == 'table' and copy_of(list, hint, state) or list)
     return bytes, state.formats[1] and encode(setmetatable(state.formats, msgpack.map_mt))

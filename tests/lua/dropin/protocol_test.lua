@@ -70,7 +70,7 @@ t.test('guest needs no password', function()
     t.eq(router:call('vshard.router.callrw', 1, 'app.echo', { 1 }, { timeout = 30 }), 1)
 end)
 
-t.test('tuples and errors come back as through net.box, and a tuple leaves as an array', function()
+t.test('tuples and errors travel as they do through net.box', function()
     cluster().router:exec(function()
         local facts, check = require('compat.facts'), require('harness.test')
         local replicaset = vshard.router.route(1)
@@ -92,8 +92,9 @@ t.test('tuples and errors come back as through net.box, and a tuple leaves as an
             return row, row.bucket_id
         end)
         local row = connection:call('samples.row', { 1, 1 })
-        -- Tarantool 3's net.box would deliver a tuple.
-        check.eq(replicaset:callrw('samples.inspect', { row }, { timeout = 30 }), { false, 'row' })
+        both('samples.inspect', { row }, function(seen)
+            return seen
+        end)
         for _, kind in ipairs({ 'client', 'chained', 'large_code', 'system' }) do
             both('samples.raise', { kind }, function(_, err)
                 return err, err.message
