@@ -14,6 +14,7 @@ local state = require('vshard.storage.state')
 
 ---@class vshard.Reference
 ---@field expires_at number
+---@field bucket_count? integer When it was granted.
 
 ---@class vshard.Session
 ---@field references table<any, vshard.Reference>
@@ -153,7 +154,7 @@ function turns.add_reference(id, timeout, may_wait)
         local reason = session.is_closed and 'the connection has ended' or 'that id is taken'
         error(errors.new('STORAGE_REF_ADD', reason), 0)
     end
-    session.references[id] = reference
+    session.references[id], reference.bucket_count = reference, buckets.count()
     return true
 end
 
@@ -182,6 +183,11 @@ end
 ---@return any, any
 function turns.use_reference(id, job, ...)
     turns.check_reference(id)
+    -- Another master's transfers take no turn here, and arrive by replication.
+    if not is_settled() or find(id).bucket_count ~= buckets.count() then
+        turns.drop_reference(id)
+        error(errors.new('STORAGE_REF_USE', 'buckets have moved since it was taken'), 0)
+    end
     private.sessions[box.session.id()].references[id] = nil
     local first, second = job(...)
     leave(refs)

@@ -144,3 +144,18 @@ t.test('while both wait, references and moves alternate as their quotas say', fu
     end)
     t.eq(order, 'rrrmmrrrmmmm')
 end)
+
+t.test("a former master's reference is refused once its successor has moved a bucket", function()
+    local config = { rebalancer_mode = 'off' }
+    local cluster = Cluster.start({ replicasets = { 2, 1 }, config = config })
+    local conn = require('net.box').connect(Cluster.uri(cluster.a1.address))
+    t.defer(function()
+        conn:close()
+    end)
+    t.eq(conn:call('vshard.storage._call', { 'storage_ref', 1, 1000 }), 15)
+    cluster:switch(cluster.a2)
+    transfers.must_send(cluster.a2, 1, cluster.b)
+    transfers.wait_one_owner(cluster, 1, 0)
+    local ok, err = conn:call('vshard.storage._call', { 'storage_map', 1, 'app.whoami' })
+    t.eq({ ok, err.name }, { nil, 'STORAGE_REF_USE' })
+end)
