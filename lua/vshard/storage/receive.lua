@@ -9,6 +9,7 @@ local native = require('vshard.native')
 local replicas = require('vshard.storage.replicas')
 local rows = require('vshard.storage.rows')
 local state = require('vshard.storage.state')
+local synchro = require('vshard.storage.synchro')
 local tasks = require('vshard.tasks')
 local turns = require('vshard.storage.turns')
 
@@ -48,11 +49,14 @@ local receive = { totals = private.totals }
 function receive.check_admission(from, count)
     local source = state.cluster:find(from) or error(errors.new('NO_SUCH_REPLICASET', from), 0)
     local arriving = private.reserved + buckets.count('receiving') + count
-    if count > 0 and state.replicaset.options.lock then
+    if count == 0 then
+        return source
+    elseif state.replicaset.options.lock then
         error(errors.new('REPLICASET_IS_LOCKED'), 0)
-    elseif count > 0 and arriving > state.config.options.rebalancer_max_receiving then
+    elseif arriving > state.config.options.rebalancer_max_receiving then
         error(errors.new('TOO_MANY_RECEIVING'), 0)
     end
+    synchro.check()
     return source
 end
 

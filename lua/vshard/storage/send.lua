@@ -11,6 +11,7 @@ local refs = require('vshard.storage.refs')
 local replicas = require('vshard.storage.replicas')
 local rows = require('vshard.storage.rows')
 local state = require('vshard.storage.state')
+local synchro = require('vshard.storage.synchro')
 local turns = require('vshard.storage.turns')
 
 -- A destination's master is looked for this long.
@@ -77,6 +78,7 @@ function steps.take_turn(transfer)
 end
 
 function steps.reserve(transfer)
+    synchro.check()
     local names = {}
     for i, space in ipairs(rows.spaces()) do
         names[i] = space.name

@@ -27,17 +27,30 @@ for _, case in ipairs({ { 'memtx', 'auto' }, { 'vinyl', 'fixed' } }) do
     end)
 end
 
+local FORGETS_TRANSACTIONS = _TARANTOOL:find('^2%.6%.0%-')
+
+local function make_synchronous(master, space)
+    master:exec(function(name)
+        if box.ctl.promote then
+            box.ctl.promote()
+        end
+        box.space._space:update(box.space[name].id, { { '=', 'flags', { is_sync = true } } })
+    end, space)
+end
+
 t.test('a drain works on synchronous spaces, and on 3.x under MVCC', function()
     local has_manager = tonumber(_TARANTOOL:match('^%d+')) >= 3 or nil
-    local config = { replication_synchro_quorum = 2, memtx_use_mvcc_engine = has_manager }
+    local config = {
+        replication_synchro_quorum = 2,
+        replication_synchro_timeout = 30,
+        memtx_use_mvcc_engine = has_manager,
+    }
     local cluster = Cluster.start({ config = config })
     for _, master in ipairs({ cluster.a1, cluster.b1 }) do
-        master:exec(function()
-            if box.ctl.promote then
-                box.ctl.promote()
-            end
-            box.space._space:update(box.space.kv.id, { { '=', 'flags', { is_sync = true } } })
-        end)
+        make_synchronous(master, 'kv')
+        if FORGETS_TRANSACTIONS then
+            make_synchronous(master, '_bucket')
+        end
     end
     transfers.fill_all(cluster, 150)
     local finish_writes = transfers.start_writes(cluster)
@@ -47,6 +60,26 @@ t.test('a drain works on synchronous spaces, and on 3.x under MVCC', function()
     finish_writes()
     t.eq(transfers.census(cluster).row, 30 * 150)
 end)
+
+t.test(
+    'on 2.6.0 no bucket leaves or arrives beside a synchronous space, until _bucket is one',
+    function()
+        if not FORGETS_TRANSACTIONS then
+            t.skip('only Tarantool 2.6.0 has the fault that this guards against')
+        end
+        local cluster =
+            Cluster.start({ replicasets = { 1, 1 }, config = { rebalancer_mode = 'off' } })
+        make_synchronous(cluster.a1, 'kv')
+        for _, move in ipairs({ { cluster.a1, 1, cluster.b }, { cluster.b1, 30, cluster.a } }) do
+            local _, err = transfers.send(move[1], move[2], move[3], probe.PATIENT)
+            t.contains(err.message, cluster.a.id .. ', space kv is synchronous and _bucket is not')
+            t.eq(transfers.holding(move[1], move[2]), { 'active', 0 })
+        end
+        make_synchronous(cluster.a1, '_bucket')
+        transfers.must_send(cluster.a1, 1, cluster.b)
+        transfers.must_send(cluster.b1, 30, cluster.a)
+    end
+)
 
 t.test('pinned buckets stay, and a locked replicaset neither gives nor takes', function()
     local cluster = Cluster.start({ replicasets = { 1, 1, 1 } })
