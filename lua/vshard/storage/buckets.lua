@@ -26,6 +26,7 @@ local MEMORY_TIME = 60
 ---@field writes table<integer, integer>
 ---@field is_protected boolean Changes that no transfer could make are refused.
 ---@field version integer Grows with each change.
+---@field foreign_moves integer Grows with each step of a transfer that arrives by replication.
 ---@field changed vshard.Cond Broadcast on a change, and when a locked bucket is let go.
 local buckets = require('vshard.reload').keep('storage.buckets', {
     access = {},
@@ -33,6 +34,7 @@ local buckets = require('vshard.reload').keep('storage.buckets', {
     writes = {},
     is_protected = true,
     version = 0,
+    foreign_moves = 0,
     changed = host.cond(),
 })
 
@@ -131,7 +133,11 @@ local function on_replace(old_tuple, new_tuple)
     local id = (new_tuple or old_tuple)[1]
     local old, new = record_of(old_tuple), record_of(new_tuple)
     -- To refuse what a master has done would only stop replication.
-    if buckets.is_protected and box.session.type() ~= 'applier' then
+    if box.session.type() == 'applier' then
+        if access_of(old) ~= buckets.WRITE or access_of(new) ~= buckets.WRITE then
+            buckets.foreign_moves = buckets.foreign_moves + 1
+        end
+    elseif buckets.is_protected then
         local reads, writes = buckets.reads[id] or 0, buckets.writes[id] or 0
         local ok, reason = native.check_change(old, new, reads, writes)
         if not ok then

@@ -14,7 +14,7 @@ local state = require('vshard.storage.state')
 
 ---@class vshard.Reference
 ---@field expires_at number
----@field bucket_count? integer When it was granted.
+---@field foreign_moves? integer `buckets.foreign_moves` when it was granted.
 
 ---@class vshard.Session
 ---@field references table<any, vshard.Reference>
@@ -154,7 +154,7 @@ function turns.add_reference(id, timeout, may_wait)
         local reason = session.is_closed and 'the connection has ended' or 'that id is taken'
         error(errors.new('STORAGE_REF_ADD', reason), 0)
     end
-    session.references[id], reference.bucket_count = reference, buckets.count()
+    session.references[id], reference.foreign_moves = reference, buckets.foreign_moves
     return true
 end
 
@@ -183,14 +183,19 @@ end
 ---@return any, any
 function turns.use_reference(id, job, ...)
     turns.check_reference(id)
-    -- Another master's transfers take no turn here, and arrive by replication.
-    if not is_settled() or find(id).bucket_count ~= buckets.count() then
-        turns.drop_reference(id)
-        error(errors.new('STORAGE_REF_USE', 'buckets have moved since it was taken'), 0)
+    local references = private.sessions[box.session.id()].references
+    local granted_at, first, second = references[id].foreign_moves, nil, nil
+    references[id] = nil
+    -- Another master's transfers take no turn here: they arrive by replication, at any moment.
+    local may_run = buckets.foreign_moves == granted_at
+    if may_run then
+        first, second = job(...)
     end
-    private.sessions[box.session.id()].references[id] = nil
-    local first, second = job(...)
     leave(refs)
+    if buckets.foreign_moves ~= granted_at then
+        local moment = may_run and 'while the function ran' or 'before the function could run'
+        error(errors.new('STORAGE_REF_USE', 'another master moved buckets ' .. moment), 0)
+    end
     return first, second
 end
 

@@ -158,4 +158,39 @@ t.test("a former master's reference is refused once its successor has moved a bu
     transfers.wait_one_owner(cluster, 1, 0)
     local ok, err = conn:call('vshard.storage._call', { 'storage_map', 1, 'app.whoami' })
     t.eq({ ok, err.name }, { nil, 'STORAGE_REF_USE' })
+    t.contains(err.message, 'before the function could run')
+end)
+
+t.test("a function fails if its master's successor moves a bucket while it runs", function()
+    local config = { rebalancer_mode = 'off' }
+    local cluster = Cluster.start({ replicasets = { 2, 1 }, config = config })
+    for _, node in ipairs({ cluster.a1, cluster.b1 }) do
+        node:exec(function(waits)
+            function app.count_late()
+                app.has_begun = true
+                while waits and not app.may_end do
+                    require('fiber').sleep(0.01)
+                end
+                return box.space._bucket:len()
+            end
+        end, node == cluster.a1)
+    end
+    local caller = require('fiber').new(function()
+        return cluster.router:call('vshard.router.map_callrw', 'app.count_late', {}, probe.PATIENT)
+    end)
+    caller:set_joinable(true)
+    t.wait('the function to begin', function()
+        return cluster.a1:exec(function()
+            return app.has_begun
+        end)
+    end)
+    cluster:switch(cluster.a2)
+    transfers.must_send(cluster.a2, 1, cluster.b)
+    transfers.wait_one_owner(cluster, 1, 0)
+    cluster.a1:exec(function()
+        app.may_end = true
+    end)
+    local _, results, err, id = caller:join()
+    t.eq({ results, err.name, id }, { nil, 'STORAGE_REF_USE', cluster.a.id })
+    t.contains(err.message, 'while the function ran')
 end)
