@@ -27,6 +27,7 @@ for _, file in ipairs(fio.glob(paths.suites .. '/*/*_test.lua')) do
 end
 
 local totals = { passed = 0, failed = 0, skipped = 0 }
+local failures = {}
 
 local function run_suite(file)
     local output, code = process.run(
@@ -41,7 +42,11 @@ local function run_suite(file)
             totals[outcome] = totals[outcome] + 1
         end
     end
-    io.stdout:write('== ', file:sub(#paths.suites + 2), '\n', output)
+    local name = file:sub(#paths.suites + 2)
+    for test, cause in ('\n' .. output):gmatch('%f[^\n]failed  ([^\n]*)\n( *[^\n]*)') do
+        table.insert(failures, ('%s: %s\n%s'):format(name, test, cause:sub(1, 500)))
+    end
+    io.stdout:write('== ', name, '\n', output)
     io.stdout:flush()
 end
 
@@ -62,5 +67,8 @@ for _ = 1, JOBS do
     finished:get()
 end
 
+if failures[1] then
+    print('== what failed\n' .. table.concat(failures, '\n'))
+end
 print(('%d passed, %d failed, %d skipped'):format(totals.passed, totals.failed, totals.skipped))
 os.exit((totals.failed > 0 or totals.passed + totals.skipped == 0) and 1 or 0)
