@@ -61,7 +61,8 @@ end)
 -- The bucket ids that client.lua should print: Tarantool's own hashes of its keys.
 local function expected_hashes()
     local crc32, encode, ids = require('digest').crc32, require('msgpack').encode, {}
-    for _, key in ipairs({ 0, -0.0, 7, -300, 2 ^ 31, 2 ^ 53, 1e19, 1.5, 'key' }) do
+    -- Once LuaJIT has compiled it, the literal -0.0 can lose its sign.
+    for _, key in ipairs({ 0, -1 / math.huge, 7, -300, 2 ^ 31, 2 ^ 53, 1e19, 1.5, 'key' }) do
         table.insert(ids, crc32(tostring(key)) % 30 + 1)
         table.insert(ids, crc32(type(key) == 'string' and key or encode(key)) % 30 + 1)
     end
