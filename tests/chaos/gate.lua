@@ -31,6 +31,9 @@ function Gate:pump(pipe, from, to)
         end
         if self.marker and bytes and bytes:find(self.marker, 1, true) then
             pipe.marker = self.marker
+            if self.on_marker then
+                self.on_marker()
+            end
         end
         while self.is_stalled and not pipe.is_cut do
             self.changed:wait()
@@ -99,9 +102,10 @@ function Gate:set_stalled(is_stalled)
     self.changed:broadcast()
 end
 
--- A connection that carries this text from now on gets it as its `marker`.
-function Gate:watch_for(marker)
-    self.marker = marker
+-- A connection that carries this text from now on gets it as its `marker`. Then `on_marker` runs,
+-- before the text has passed.
+function Gate:watch_for(marker, on_marker)
+    self.marker, self.on_marker = marker, on_marker
 end
 
 -- The connections that `pick` chooses carry nothing from now on, and their clients are never

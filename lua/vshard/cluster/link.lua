@@ -40,6 +40,7 @@ local NO_ARGS = {}
 ---@field reason? string Why it closed.
 ---@field kind? vshard.PeerKind What runs at the other end, once a storage has asked.
 ---@field takes_tuples boolean Assumed until it opens: the native link then mends what is queued.
+---@field is_silent? boolean A probe has gone unanswered.
 ---@field private is_retired boolean
 ---@field private is_flush_due boolean
 ---@field private is_probing boolean
@@ -346,7 +347,7 @@ end
 ---After a timeout: finds out whether this connection alone has gone dead, as one that a
 ---firewall has forgotten does, while the monitor's own is well.
 function Link:probe()
-    if self.is_probing or self.is_retired or self.state ~= 'open' then
+    if self.is_probing or self.is_silent or self.state ~= 'open' then
         return
     end
     self.is_probing = true
@@ -358,6 +359,7 @@ function Link:probe()
             self:wait_on(waiter, started + math.min(timeout, host.FOREVER))
         end
         if waiter.outcome == 'timed_out' and self.heard_at <= started then
+            self.is_silent = true
             self.instance:forget_link(self, 'stopped answering')
         end
         self.is_probing = false

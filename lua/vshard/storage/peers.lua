@@ -7,6 +7,8 @@ local errors = require('vshard.error')
 local host = require('vshard.host')
 
 local RETRY_PAUSE = 0.02
+-- A wait may be long while buckets are locked, so its connection is probed this often.
+local PROBE_PAUSE = 1
 
 ---@alias vshard.PeerKind 'ours'|'upstream'|'old'
 
@@ -17,11 +19,16 @@ local peers = {}
 ---@param deadline number
 ---@return any
 function peers.finish(future, deadline)
+    local link = future.link
+    while host.clock() + PROBE_PAUSE < deadline and not future:await(PROBE_PAUSE, math.huge) do
+        deadline = link.is_silent and 0 or deadline
+    end
     local result, err = call.finish(future, deadline)
     if not err then
         return result
     elseif future.outcome == 'timed_out' then
-        errors.because(err, ('instance %s did not answer'):format(future.link.instance.label))
+        local conduct = link.is_silent and 'stopped answering' or 'did not answer'
+        errors.because(err, ('instance %s %s'):format(link.instance.label, conduct))
     end
     error(err, 0)
 end

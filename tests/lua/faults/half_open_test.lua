@@ -60,3 +60,25 @@ t.test('a storage gets a new connection to its peer in place of a silent one', f
         return (transfers.send(cluster.a1, probe.bucket(cluster.a1), cluster.b, { timeout = 1 }))
     end)
 end)
+
+t.test(
+    'a bucket is unlocked when its connection goes silent in the long wait for the seal',
+    function()
+        local cluster = gated()
+        local bucket, gate = probe.bucket(cluster.a1), cluster.b1.call_gate
+        transfers.fill(cluster.a1, bucket, 10)
+        local tell_server
+        gate:watch_for('transfer_seal', function()
+            tell_server = tell_server
+                or gate:forget(function(pipe)
+                    return pipe.marker == 'transfer_seal'
+                end)
+        end)
+        local sent, err = transfers.send(cluster.a1, bucket, cluster.b, { timeout = 60 })
+        t.eq(sent, nil)
+        t.contains(t.show(err), 'stopped answering')
+        t.eq(transfers.holding(cluster.a1, bucket), { 'active', 10 })
+        tell_server()
+        t.eq(transfers.wait_one_owner(cluster, bucket, 10), 'a')
+    end
+)

@@ -83,10 +83,10 @@ function probe.wait_discovery(router)
     end)
 end
 
--- One of the buckets of a storage.
+-- One of the active buckets of a storage.
 function probe.bucket(node)
     return node:exec(function()
-        return box.space._bucket.index.pk:min().id
+        return box.space._bucket.index.status:min('active').id
     end)
 end
 
