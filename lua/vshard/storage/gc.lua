@@ -47,9 +47,10 @@ end
 ---@return string?
 local function delete_garbage(reign)
     local spaces, emptied, problem = rows.spaces(), {}, nil
-    local ids = buckets.list('garbage')
+    local ids, pace = buckets.list('garbage'), replicas.pacer()
     for position, id in ipairs(ids) do
         local function check()
+            pace()
             state.check_authority(reign)
             if buckets.status(id) ~= 'garbage' then
                 error(errors.new('WRONG_BUCKET', id, 'it is no longer garbage'), 0)

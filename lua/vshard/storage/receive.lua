@@ -24,6 +24,7 @@ local COLLECTION_TIME = 1
 ---@field reign integer
 ---@field receipt any
 ---@field counts table<string, table<integer, integer>> Rows stored, by space and bucket.
+---@field pace fun()
 ---@field patience number
 ---@field heard_at number
 ---@field working integer Messages that are being worked on.
@@ -191,6 +192,7 @@ function receive.transfer_reserve(key, offer)
         reign = state.reign,
         receipt = native.receipt(),
         counts = {},
+        pace = replicas.pacer(),
         patience = SILENCE + math.min(offer.patience, host.FOREVER),
         heard_at = host.clock(),
         working = 0,
@@ -236,6 +238,7 @@ function receive.transfer_rows(key, id, space_name, chunk)
         intake.counts[space_name], counts[id] = counts, (counts[id] or 0) + count
         private.totals.rows = private.totals.rows + count
         private.totals.bytes = private.totals.bytes + #chunk
+        intake.pace()
     end)
 end
 

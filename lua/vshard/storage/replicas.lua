@@ -20,6 +20,8 @@ local CONNECT_TIME = 1
 local RESUME_TIME, RESUME_PAUSE = 1.5, 0.02
 -- Tarantool announces no progress of replication, so it is polled.
 local POLL_PAUSE = 0.001
+-- Bulk writes wait for the replicas after so many chunks, for this long at most.
+local PACE_CHUNKS, PACE_TIME = 16, 1
 
 local replicas = {}
 
@@ -207,6 +209,25 @@ function replicas.await(deadline, then_do)
         await_replica(link, wanted, deadline)
         return then_do and then_do(link)
     end)
+end
+
+---A function to call for each chunk that is stored or deleted, which keeps the replicas close
+---behind: their backlog takes their memory. It raises no error, since it guards no row.
+---@return fun()
+function replicas.pacer()
+    local chunks, position = 0, nil
+    return function()
+        chunks = chunks + 1
+        if chunks % PACE_CHUNKS == 0 then
+            local wanted, deadline = position, host.clock() + PACE_TIME
+            position = box.info.vclock
+            if wanted then
+                pcall(replicas.each, deadline, function(link)
+                    await_replica(link, wanted, deadline)
+                end)
+            end
+        end
+    end
 end
 
 ---A replica's side of `settle`.

@@ -11,7 +11,10 @@ local trigger = require('internal.trigger')
 
 -- A chunk is one transaction, which holds up every other call while it is applied.
 local CHUNK_ROWS = consts.BUCKET_CHUNK_SIZE
-local CHUNK_BYTES = 128 * 1024
+-- From 128 KB on, LuaJIT asks the kernel for fresh pages for each string.
+local CHUNK_BYTES = 120 * 1024
+-- Chunks may leave this much garbage in Lua's heap before its collector is hurried.
+local GARBAGE_KB = 16 * 1024
 -- A rejected row is shown in the error unless it is larger than this.
 local SHOWN_BYTES = 4096
 
@@ -33,10 +36,16 @@ local function must(result, ...)
     return result, ...
 end
 
+local least_heap = math.huge
+
 ---Lua's collector does the same work for an allocation of any size, so chunks would outrun it.
 ---@param chunk string
 local function pay_for(chunk)
-    collectgarbage('step', math.floor(#chunk / 1024))
+    local heap = collectgarbage('count')
+    least_heap = math.min(least_heap, heap)
+    if heap > least_heap + GARBAGE_KB and collectgarbage('step', math.floor(#chunk / 1024)) then
+        least_heap = math.huge
+    end
 end
 
 ---@param space any
@@ -156,7 +165,8 @@ function rows.insert(space, id, chunk)
     end)
 end
 
----Deletes a bucket's rows, a chunk at a time. `check` raises an error if that must stop.
+---Deletes a bucket's rows, a chunk at a time. `check` runs before each. It may yield, and raises an
+---error if that must stop.
 ---@param id integer
 ---@param spaces any[] From `rows.spaces`.
 ---@param check fun()

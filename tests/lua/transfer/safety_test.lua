@@ -316,3 +316,19 @@ t.test('_bucket refuses a change that no transfer could make', function()
         return vshard.storage.call(1, 'write', 'app.whoami')
     end))
 end)
+
+t.test(
+    'a replica that freezes amid a large bucket stops neither its return nor the clean-up',
+    function()
+        local cluster, count = start({ replicasets = { 1, 2 } }), 35000
+        transfers.fill(cluster.a1, 1, count)
+        transfers.trap(cluster.b2, 1, 'rows', 'before')
+        local sent, err = transfers.send(cluster.a1, 1, cluster.b, { timeout = 60 })
+        t.eq(sent, nil)
+        t.contains(t.show(err), cluster.b2.id)
+        t.eq(transfers.holding(cluster.a1, 1), { 'active', count })
+        transfers.wait_holding(cluster.b1, 1, 'absent', 0)
+        cluster.b2:thaw()
+        t.eq(transfers.wait_one_owner(cluster, 1, count), 'a')
+    end
+)
