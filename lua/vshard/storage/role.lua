@@ -12,6 +12,8 @@ local PARKED_SHARE = 1 / 8
 local LONGEST_PARKING = 5
 -- The watcher wakes this often to notice that it has been stopped.
 local WATCH_TIME = 1
+-- A new master serves the writes that have waited for it before it starts its services.
+local HEAD_START = 0.005
 
 local private = require('vshard.reload').keep('storage.role', {
     triggers = {
@@ -42,6 +44,12 @@ function role.run_triggers()
     private.is_running_triggers = false
 end
 
+local function broadcast()
+    if box.broadcast and state.is_configured then
+        box.broadcast('vshard.role', { is_master = state.is_master, reign = state.reign })
+    end
+end
+
 ---Does not yield. The caller sees to `run_triggers`.
 ---@param is_master boolean
 function role.set(is_master)
@@ -51,7 +59,15 @@ function role.set(is_master)
     state.is_master, state.is_caught_up, state.reign = is_master, false, state.reign + 1
     log.info('this instance %s', is_master and 'is master now' or 'is no longer master')
     table.insert(private.backlog, is_master)
-    state.emit('role')
+    if not is_master then
+        return state.emit('role')
+    end
+    state.role_changed:broadcast()
+    broadcast()
+    host.spawn('vshard.promotion', function()
+        pcall(host.sleep, HEAD_START)
+        state.emit('role')
+    end)
 end
 
 ---In an auto replicaset, makes the role follow `box.info.ro`.
@@ -117,9 +133,7 @@ end)
 
 state.listen({ 'config', 'role' }, 'role', function()
     role.watcher:set_running(state.replicaset.is_auto)
-    if box.broadcast and state.is_configured then
-        box.broadcast('vshard.role', { is_master = state.is_master, reign = state.reign })
-    end
+    broadcast()
 end)
 
 return role
