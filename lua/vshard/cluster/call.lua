@@ -54,6 +54,9 @@ local call = {}
 
 call.SERVICE = 'vshard.storage._call'
 
+---@type vshard.Request
+local OWN_REQUEST = { func = call.SERVICE, is_internal = true, deadline = 0 }
+
 ---Whether the options change how the reply is delivered.
 ---@param opts vshard.CallOptions
 ---@return any
@@ -306,9 +309,10 @@ end
 ---@param func string
 ---@param args table|string
 ---@param opts? vshard.CallOptions
+---@param cond? vshard.Cond As for `Future.start`.
 ---@return vshard.Future
-function call.start(link, func, args, opts)
-    return Future.start(link, { func = func, args = args, opts = opts, deadline = 0 })
+function call.start(link, func, args, opts, cond)
+    return Future.start(link, { func = func, args = args, opts = opts, deadline = 0 }, cond)
 end
 
 ---Waits for a call from `start`, and gives it up at the deadline. Returns its first result, or
@@ -318,9 +322,8 @@ end
 ---@return any, vshard.Error?
 function call.finish(future, deadline)
     future.link:wait_on(future, deadline)
-    local request = { func = call.SERVICE, is_internal = true, deadline = deadline }
     local failure, err =
-        classify(request, future.link, future.outcome --[[@as vshard.Outcome]], future.value)
+        classify(OWN_REQUEST, future.link, future.outcome --[[@as vshard.Outcome]], future.value)
     if failure then
         return nil, err
     end

@@ -11,11 +11,12 @@ local Future = require('vshard.reload').class('Future')
 
 ---@param link vshard.Link
 ---@param request vshard.Request
+---@param cond? vshard.Cond One that several futures of one fiber share: making one is costly.
 ---@return vshard.Future
-function Future.start(link, request)
+function Future.start(link, request, cond)
     local future = setmetatable({
         link = link,
-        cond = host.cond(),
+        cond = cond or host.cond(),
         outcome = false,
         opts = request.opts,
         takes_result = false,

@@ -10,6 +10,7 @@ local host = require('vshard.host')
 local shared = require('vshard.reload').keep('router.map', { last_reference = 0 })
 
 local RETRY_PAUSE = 0.005
+local REFERENCE_OPTIONS = { [true] = { may_wait = true }, [false] = { may_wait = false } }
 local map_mt = { __serialize = 'map' }
 
 ---@class vshard.Target
@@ -23,6 +24,7 @@ local map_mt = { __serialize = 'map' }
 ---@field router vshard.Router
 ---@field deadline number
 ---@field reference integer
+---@field cond vshard.Cond Wakes the caller at each reply.
 ---@field targets vshard.Target[] In the order of their ids.
 ---@field buckets? integer[] Absent if the call covers all.
 
@@ -41,6 +43,13 @@ local function await_link(job, target)
         fail(errors.name_of(err) and err or errors.timeout(errors.describe(err)), target)
     end
     return link
+end
+
+---@param a vshard.Target
+---@param b vshard.Target
+---@return boolean
+local function by_id(a, b)
+    return a.replicaset.id < b.replicaset.id
 end
 
 ---@param job vshard.MapCall
@@ -62,9 +71,7 @@ local function choose_targets(job)
     for _, target in pairs(by_replicaset) do
         table.insert(job.targets, target)
     end
-    table.sort(job.targets, function(a, b)
-        return a.replicaset.id < b.replicaset.id
-    end)
+    table.sort(job.targets, by_id)
     for _, target in ipairs(job.targets) do
         target.link = target.replicaset.write_link or await_link(job, target)
     end
@@ -89,14 +96,16 @@ end
 ---@param target vshard.Target
 ---@param may_wait boolean Otherwise our storages answer `false` rather than wait.
 local function request_reference(job, target, may_wait)
-    local args = { 'storage_ref', job.reference, job.deadline - host.clock() }
+    local timeout = job.deadline - host.clock()
+    local opts = target.link.instance.view.is_ours and REFERENCE_OPTIONS[may_wait] or nil
+    local args
     if target.buckets then
-        args[1], args[4] = 'storage_ref_make_with_buckets', target.buckets
+        args = { 'storage_ref_make_with_buckets', job.reference, timeout, target.buckets, opts }
+    else
+        args = { 'storage_ref', job.reference, timeout, opts }
     end
-    if target.link.instance.view.is_ours then
-        table.insert(args, { may_wait = may_wait })
-    end
-    target.future, target.is_referenced = call.start(target.link, call.SERVICE, args), true
+    target.future = call.start(target.link, call.SERVICE, args, nil, job.cond)
+    target.is_referenced = true
 end
 
 ---All references are asked for at once. If one is not free, the rest are taken one by one in the
@@ -208,7 +217,7 @@ local function run(job, request, bucket_args)
     for _, target in ipairs(job.targets) do
         local own_args = args_for(target, request.args, bucket_args)
         local args = { 'storage_map', job.reference, request.func, own_args }
-        target.future = call.start(target.link, call.SERVICE, args, request.opts)
+        target.future = call.start(target.link, call.SERVICE, args, request.opts, job.cond)
     end
     local results = {}
     for _, target in ipairs(job.targets) do
@@ -249,7 +258,13 @@ return function(router, func, args, opts)
     local request =
         call.request(func, host.is_null(args) and {} or args, opts, consts.CALL_TIMEOUT_MIN)
     request.opts = request.opts and { return_raw = request.opts.return_raw }
-    local job = { router = router, deadline = request.deadline, targets = {}, reference = 0 }
+    local job = {
+        router = router,
+        deadline = request.deadline,
+        targets = {},
+        reference = 0,
+        cond = host.cond(),
+    }
     local ok, result = pcall(function()
         local flaw, bucket_args = call.flaw(request), nil
         if flaw or router.write_refusal then
