@@ -4,9 +4,10 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
-use vshard::iproto::pipeline::{Pipeline, Slot};
+use vshard::iproto::pipeline::{Overload, Pipeline, Slot};
 use vshard::iproto::request::Request;
 use vshard::iproto::scan;
+use vshard::limits;
 
 use crate::seeded::cases;
 
@@ -98,4 +99,25 @@ proptest! {
             prop_assert_eq!(pipeline.find(id), holder);
         }
     }
+}
+
+#[test]
+fn a_request_beyond_those_allowed_in_flight_is_refused_until_one_ends() {
+    let mut pipeline = Pipeline::default();
+    for _ in 0..limits::REQUESTS_IN_FLIGHT {
+        pipeline.enqueue(Request::Ping).unwrap();
+    }
+    assert_eq!(pipeline.enqueue(Request::Ping), Err(Overload::TooMany));
+    pipeline.release(7);
+    assert_eq!(pipeline.enqueue(Request::Ping), Ok(7));
+}
+
+#[test]
+fn a_request_over_the_size_limit_is_refused_and_leaves_nothing_queued() {
+    // Zeroed pages take no memory until they are touched.
+    let args = vec![0; limits::MESSAGE_BYTES + 1];
+    let mut pipeline = Pipeline::default();
+    let refusal = pipeline.enqueue(Request::Call { function: b"f", args: &args });
+    assert_eq!(refusal, Err(Overload::TooLarge));
+    assert_eq!((pipeline.in_flight(), pipeline.unwritten().len()), (0, 0));
 }
