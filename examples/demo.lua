@@ -141,7 +141,7 @@ local function grow()
             say('   c has %3d buckets', arrived)
             shown = arrived
         end
-        return is_settled('a2') and is_settled('b1') and is_settled('c1')
+        return shown == 100 and is_settled('a2') and is_settled('b1') and is_settled('c1')
     end)
     show_cluster()
 end
