@@ -31,15 +31,15 @@ t.test('doubled and lost buckets are named, and the doctor writes nothing', func
     local doubled, lost = last_bucket(cluster.a1), last_bucket(cluster.b1)
     cluster.b1:call('vshard.storage.bucket_force_create', doubled)
     cluster.b1:call('vshard.storage.bucket_force_drop', lost)
-    local function signature()
-        return box.info.signature
+    local function lsn()
+        return box.info.lsn
     end
-    local before = { cluster.a1:exec(signature), cluster.b1:exec(signature) }
+    local before = { cluster.a1:exec(lsn), cluster.b1:exec(lsn) }
     local result, code = doctor(cluster)
     t.eq(result.findings.doubled, { [tostring(doubled)] = { cluster.a.id, cluster.b.id } })
     t.eq(result.findings.lost, { lost })
     t.eq({ command.alert_names(result), code }, { { 'DOUBLED_BUCKETS', 'LOST_BUCKETS' }, 1 })
-    t.eq({ cluster.a1:exec(signature), cluster.b1:exec(signature) }, before)
+    t.eq({ cluster.a1:exec(lsn), cluster.b1:exec(lsn) }, before)
 
     cluster.b1:call('vshard.storage.bucket_force_drop', doubled)
     cluster.b1:call('vshard.storage.bucket_delete_garbage', doubled)

@@ -67,10 +67,11 @@ t.test('cfg sets up box, replication, the user and the schema', function()
         })
     end
 
-    -- The same config again writes nothing, and a restart finds everything in place.
+    -- The same config again writes nothing, and a restart finds everything in place. The
+    -- signature would also count what Tarantool 3 notes locally about its replicas.
     local function position()
         return cluster.a1:exec(function()
-            return box.info.signature
+            return box.info.lsn
         end)
     end
     local before = position()
