@@ -67,6 +67,7 @@ end
 ---@class bench.FailoverPlan
 ---@field title string
 ---@field metrics bench.Metric[]
+---@field rounds integer
 ---@field fewer_rounds? table<bench.Side, integer>
 ---@field period number seconds between those polls of upstream's that decide this scenario
 ---@field run fun(cluster: table): table<string, number>
@@ -92,7 +93,7 @@ function failover.scenario(settings, plan)
     return {
         title = plan.title,
         limit = 'the promotion itself and one bare write',
-        rounds = 3,
+        rounds = plan.rounds,
         fewer_rounds = plan.fewer_rounds,
         metrics = plan.metrics,
         open = open,
