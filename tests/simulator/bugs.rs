@@ -21,6 +21,8 @@ pub enum Bug {
     RecordsInFlightIgnored,
     /// The same for the rows that it was receiving or collecting.
     RowsInFlightIgnored,
+    /// Catch-up does not ask the others again when an instance leaves the config.
+    AnswersOutliveConfig,
     /// Recovery is not told that a transfer is still running.
     NeverBusy,
     /// Recovery believes a peer that has no record, and asks no one else.
@@ -55,6 +57,7 @@ pub const PLANTED: &[(Bug, Invariant)] = &[
 /// These need coincidences that come once in thousands of runs.
 pub const SELDOM_HARMFUL: &[(Bug, Invariant)] = &[
     (Bug::RowsInFlightIgnored, Invariant::NoRowLost),
+    (Bug::AnswersOutliveConfig, Invariant::AcceptedChanges),
     (Bug::StaleConfigTrusted, Invariant::OneOwner),
     (Bug::UnreplicatedOwnerTrusted, Invariant::BucketsSettle),
 ];

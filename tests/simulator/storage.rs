@@ -122,9 +122,14 @@ impl Host {
     }
 
     async fn catch_up(self, reign: u32) {
-        let mut heard = BTreeSet::new();
+        let (mut heard, mut serial) = (BTreeSet::new(), self.edition().serial);
         let mut pause = 10 * MS;
         while !self.has(Bug::NoCatchUp) {
+            // An instance that has left the config may have passed on more since the others spoke.
+            if serial != self.edition().serial && !self.has(Bug::AnswersOutliveConfig) {
+                serial = self.edition().serial;
+                heard.clear();
+            }
             let Some(peer) = self.world().replicas(self.id).find(|peer| !heard.contains(peer))
             else {
                 break;

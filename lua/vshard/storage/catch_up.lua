@@ -51,6 +51,7 @@ catch_up.service = Service.single('master_sync', function(service)
     local reign, config = state.reign, state.config
     service.activity = 'catching up'
     local _, failures = parallel(replicas.others(), catch_up_with)
+    -- An instance that has left the config may have passed on more since the others answered.
     if state.reign ~= reign or state.config ~= config then
         return 0
     end

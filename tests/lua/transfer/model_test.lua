@@ -39,6 +39,26 @@ t.test("a new master waits until its predecessor has ended deleting a bucket's r
     t.eq(transfers.wait_one_owner(cluster, 1, 10), 'b')
 end)
 
+t.test('a new master asks its replicas again once its predecessor leaves the config', function()
+    local cluster = start({ 3 })
+    transfers.cut_off(cluster.a2)
+    cluster:set_writable(cluster.a2, true)
+    transfers.wait_complaint(cluster.a2, 'it is master too')
+    -- a3 has answered by now, and these rows reach it alone.
+    transfers.fill(cluster.a1, 1, 10)
+    transfers.wait_holding(cluster.a3, 1, 'active', 10)
+    cluster.a1:kill()
+    cluster.a.config.replicas[cluster.a1.id] = nil
+    cluster.config.box_cfg_mode = 'manual'
+    cluster:apply({ cluster.a2 })
+    transfers.wait_complaint(cluster.a2, cluster.a3.id .. ': it has changes that have not arrived')
+    cluster.a2:call('box.cfg', { replication = { cluster.a3.config.uri } })
+    t.wait('a2 to catch up', function()
+        return cluster.a2:call('vshard.storage.rebalancer_request_state')
+    end)
+    t.eq(transfers.holding(cluster.a2, 1), { 'active', 10 })
+end)
+
 t.test('a destination that gives a transfer up drops no bucket that it did not receive', function()
     local cluster = start({ 1, 1 })
     cluster.a1:exec(function(destination)
