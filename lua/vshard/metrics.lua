@@ -128,7 +128,7 @@ local function storage(part)
 end
 
 define('storage_buckets', 'gauge', 'Bucket records by state.', function(emit)
-    local buckets, labels = storage('buckets')
+    local buckets, labels = storage('bucket.records')
     if labels then
         for status in pairs(native.statuses) do
             emit({ replicaset = labels.replicaset, state = status }, buckets.count(status))

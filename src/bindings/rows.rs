@@ -3,7 +3,7 @@
 //!
 //! Vinyl yields inside these calls and triggers run Lua, so they are bare C functions: no mlua
 //! frame, lock or borrow is held meanwhile. They raise no Lua errors. Their callers in
-//! lua/vshard/storage/rows.lua pass the right types, and read failures from `box.error.last()`.
+//! lua/vshard/storage/bucket/rows.lua pass the right types, and read failures from `box.error.last()`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,6 +1,6 @@
 -- `vshard.storage.internal`: the fields that crud, Cartridge and metrics read, as views.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local make_objects = require('vshard.compat.objects')
 local rebalancer = require('vshard.storage.rebalancer')
 local state = require('vshard.storage.state')

@@ -1,12 +1,12 @@
 -- A storage's side of `vshard.router.bootstrap`, and the creation of buckets. The router's plan
 -- is kept in `_schema`, under a key that upstream ignores, until every replicaset has its part.
 
-local atomic = require('vshard.storage.atomic')
-local buckets = require('vshard.storage.buckets')
+local atomic = require('vshard.storage.bucket.atomic')
+local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local msgpack = require('msgpack')
-local schema = require('vshard.storage.schema')
+local schema = require('vshard.storage.setup.schema')
 local state = require('vshard.storage.state')
 
 local KEY = 'vshard_bootstrap'

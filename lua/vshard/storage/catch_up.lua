@@ -3,14 +3,14 @@
 -- its way here.
 
 local Service = require('vshard.service')
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local parallel = require('vshard.parallel')
 local peers = require('vshard.storage.peers')
 local replicas = require('vshard.storage.replicas')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 
 local ROUND_TIME = 1

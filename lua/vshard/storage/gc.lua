@@ -2,13 +2,13 @@
 -- kept until its new owner is known to have it on every replica, and no call here is reading it.
 
 local Service = require('vshard.service')
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local inquiry = require('vshard.storage.inquiry')
-local refs = require('vshard.storage.refs')
+local refs = require('vshard.storage.call.refs')
 local replicas = require('vshard.storage.replicas')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 
 local REPLICA_TIME = 10

@@ -2,18 +2,18 @@
 
 local loads = require('vshard.reload').begin('storage')
 
-local bucket_api = require('vshard.storage.bucket_api')
+local bucket_api = require('vshard.storage.bucket.api')
 local catch_up = require('vshard.storage.catch_up')
 local gc = require('vshard.storage.gc')
 local host = require('vshard.host')
-local info = require('vshard.storage.info')
+local info = require('vshard.storage.status.info')
 local mover = require('vshard.storage.mover')
 local rebalancer = require('vshard.storage.rebalancer')
 local recovery = require('vshard.storage.recovery')
 local replicas = require('vshard.storage.replicas')
-local role = require('vshard.storage.role')
-local rows = require('vshard.storage.rows')
-local run_command = require('vshard.storage.commands')
+local role = require('vshard.storage.setup.role')
+local rows = require('vshard.storage.bucket.rows')
+local run_command = require('vshard.storage.call.commands')
 local state = require('vshard.storage.state')
 
 -- These raise an error while the storage is disabled.
@@ -76,7 +76,7 @@ for name, func in pairs(guarded) do
 end
 
 storage.call = require('vshard.storage.call')
-storage.cfg = require('vshard.storage.cfg')
+storage.cfg = require('vshard.storage.setup.cfg')
 storage.internal = require('vshard.compat.storage_internal')
 storage.on_master_enable = role.trigger_setter(true)
 storage.on_master_disable = role.trigger_setter(false)

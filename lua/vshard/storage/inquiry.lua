@@ -1,6 +1,6 @@
 -- Asks other masters about buckets until src/bucket/recovery.rs has a verdict on each.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')

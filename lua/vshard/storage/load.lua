@@ -1,6 +1,6 @@
 -- What a master tells a rebalancer: how many buckets it has, and whether that number is final.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local catch_up = require('vshard.storage.catch_up')
 local host = require('vshard.host')
 local mover = require('vshard.storage.mover')

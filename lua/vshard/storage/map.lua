@@ -1,8 +1,8 @@
 -- A storage's side of `map_callrw`: the commands that take a reference and run the function.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
-local invoke = require('vshard.storage.invoke')
+local invoke = require('vshard.storage.call.invoke')
 local state = require('vshard.storage.state')
 local turns = require('vshard.storage.turns')
 

@@ -2,12 +2,12 @@
 -- dropped at a new config, and a transfer that is under way then runs to its end.
 
 local Service = require('vshard.service')
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local native = require('vshard.native')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local send = require('vshard.storage.send')
 local state = require('vshard.storage.state')
 

@@ -1,15 +1,15 @@
 -- The destination's side of a transfer from one of our storages. An intake belongs to one
 -- connection and one reign; src/bucket/receipt.rs says which message may follow which.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local native = require('vshard.native')
 local replicas = require('vshard.storage.replicas')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
-local synchro = require('vshard.storage.synchro')
+local synchro = require('vshard.storage.bucket.synchro')
 local tasks = require('vshard.tasks')
 local turns = require('vshard.storage.turns')
 

@@ -2,14 +2,14 @@
 -- That source gives its rows up after any answer that may be the last, and goes on with a new
 -- master here as if nothing had happened. So each answer waits until every replica has the rows.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local msgpack = require('msgpack')
 local peers = require('vshard.storage.peers')
 local receive = require('vshard.storage.receive')
 local replicas = require('vshard.storage.replicas')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 local turns = require('vshard.storage.turns')
 

@@ -2,7 +2,7 @@
 -- `receiving`. It runs on a master that has caught up.
 
 local Service = require('vshard.service')
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local inquiry = require('vshard.storage.inquiry')

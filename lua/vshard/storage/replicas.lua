@@ -1,12 +1,12 @@
 -- The other instances of this replicaset: waits until they have what this one has written, and
 -- gives the answers that such waits need. Ours are asked; upstream's are read off replication.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local parallel = require('vshard.parallel')
 local peers = require('vshard.storage.peers')
-local refs = require('vshard.storage.refs')
+local refs = require('vshard.storage.call.refs')
 local state = require('vshard.storage.state')
 local vclock = require('vshard.storage.vclock')
 

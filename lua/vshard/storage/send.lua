@@ -1,17 +1,17 @@
 -- The source's side of a transfer. src/bucket/transfer.rs gives the steps, their reasons and the
 -- way out of each; this file carries them out.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local peers = require('vshard.storage.peers')
 local receiver_for = require('vshard.storage.receivers')
-local refs = require('vshard.storage.refs')
+local refs = require('vshard.storage.call.refs')
 local replicas = require('vshard.storage.replicas')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
-local synchro = require('vshard.storage.synchro')
+local synchro = require('vshard.storage.bucket.synchro')
 local turns = require('vshard.storage.turns')
 
 -- A destination's master is looked for this long.

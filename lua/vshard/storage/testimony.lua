@@ -1,6 +1,6 @@
 -- What this master tells another that is settling a bucket: see src/bucket/recovery.rs.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local digest = require('digest')
 local host = require('vshard.host')
 local replicas = require('vshard.storage.replicas')

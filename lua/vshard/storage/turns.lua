@@ -2,7 +2,7 @@
 -- every bucket here to be writable, or the function would meet rows that another one owns.
 -- While both kinds wait, each goes as many times in a row as its quota says.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local state = require('vshard.storage.state')

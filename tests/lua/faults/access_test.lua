@@ -19,7 +19,7 @@ local function surface(node)
         for name, value in pairs(vshard.storage) do
             functions[#functions + 1] = type(value) == 'function' and name or nil
         end
-        local run = require('vshard.storage.commands')
+        local run = require('vshard.storage.call.commands')
         for i = 1, debug.getinfo(run).nups do
             local name, value = debug.getupvalue(run, i)
             for command in pairs(name == 'commands' and value or {}) do

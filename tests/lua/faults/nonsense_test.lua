@@ -43,7 +43,7 @@ end)
 t.test('no argument of a command, however wrong, panics or stops a storage', function()
     local node = cluster().a1
     local tried, odd = node:exec(function()
-        local run, commands = require('vshard.storage.commands'), nil
+        local run, commands = require('vshard.storage.call.commands'), nil
         for i = 1, debug.getinfo(run).nups do
             local name, value = debug.getupvalue(run, i)
             commands = name == 'commands' and value or commands

@@ -72,7 +72,7 @@ end)
 t.test('a transfer that is called off while its destination hesitates holds nothing', function()
     local cluster = get_cluster()
     local is_reserved = cluster.b1:exec(function(uri, source)
-        local buckets = require('vshard.storage.buckets')
+        local buckets = require('vshard.storage.bucket.records')
         app.conn = require('net.box').connect(uri)
         local offer =
             { from = source, buckets = { 5 }, spaces = {}, turn_timeout = 1, patience = 99 }
@@ -100,7 +100,7 @@ t.test('the collector backs off when its own transactions are rolled back', func
         space:on_replace(refuse)
         box.atomic(function()
             for id = 6, 7 do
-                require('vshard.storage.buckets').turn(id, 'garbage')
+                require('vshard.storage.bucket.records').turn(id, 'garbage')
             end
         end)
         while #times < 6 do

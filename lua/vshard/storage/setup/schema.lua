@@ -2,7 +2,7 @@
 -- and the version is written last, so a run that was cut short is finished by the next.
 
 local Service = require('vshard.service')
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local exports = require('vshard.storage.exports')
 local host = require('vshard.host')
 local log = require('vshard.log')

@@ -3,7 +3,7 @@
 -- A transfer writes to `_bucket` and to every sharded space, so it must not bring that mix about.
 
 local errors = require('vshard.error')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 
 local IS_AFFECTED = _TARANTOOL:find('^2%.6%.0%f[%D]') ~= nil

@@ -1,9 +1,9 @@
 -- `vshard.storage.call`: runs a user's function under a reference to its bucket. The usual call
 -- takes and drops its reference here; anything else is left to `refs.lua`.
 
-local buckets = require('vshard.storage.buckets')
-local invoke = require('vshard.storage.invoke')
-local refs = require('vshard.storage.refs')
+local buckets = require('vshard.storage.bucket.records')
+local invoke = require('vshard.storage.call.invoke')
+local refs = require('vshard.storage.call.refs')
 local state = require('vshard.storage.state')
 
 local access, reads, writes = buckets.access, buckets.reads, buckets.writes

@@ -1,16 +1,16 @@
 -- The public functions on buckets. Wrong arguments raise an error; a refusal is `nil, err`.
 
-local atomic = require('vshard.storage.atomic')
+local atomic = require('vshard.storage.bucket.atomic')
 local bootstrap = require('vshard.storage.bootstrap')
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local parallel = require('vshard.parallel')
-local refs = require('vshard.storage.refs')
+local refs = require('vshard.storage.call.refs')
 local replicas = require('vshard.storage.replicas')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local send = require('vshard.storage.send')
 local state = require('vshard.storage.state')
 

@@ -1,7 +1,7 @@
 -- A bucket's rows in the sharded spaces. They are read and written as the MessagePack that they
 -- are stored as, a bounded chunk at a time: see src/bindings/rows.rs.
 
-local atomic = require('vshard.storage.atomic')
+local atomic = require('vshard.storage.bucket.atomic')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local msgpack = require('msgpack')

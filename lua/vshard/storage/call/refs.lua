@@ -1,7 +1,7 @@
 -- References to buckets. A write reference keeps a bucket from being sent, and a read reference
 -- keeps its rows from being deleted.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')

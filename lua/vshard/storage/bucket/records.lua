@@ -1,7 +1,7 @@
 -- The `_bucket` space: reads its records, changes them by accepted steps only, and follows every
 -- change, replicated ones too. It also knows which buckets a transfer is working on.
 
-local atomic = require('vshard.storage.atomic')
+local atomic = require('vshard.storage.bucket.atomic')
 local errors = require('vshard.error')
 local ffi = require('ffi')
 local host = require('vshard.host')

@@ -1,7 +1,7 @@
 -- Answers the questions of `cluster_status()` and the `vshard` command. It changes nothing.
 -- src/status/report.rs and src/status/audit.rs describe the answers.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local catch_up = require('vshard.storage.catch_up')
 local host = require('vshard.host')
 local key_def = require('key_def')
@@ -9,7 +9,7 @@ local mover = require('vshard.storage.mover')
 local native = require('vshard.native')
 local rebalancer = require('vshard.storage.rebalancer')
 local replicas = require('vshard.storage.replicas')
-local rows = require('vshard.storage.rows')
+local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 
 -- Bucket records in one answer, and index lookups between two yields.

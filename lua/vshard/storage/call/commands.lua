@@ -4,14 +4,14 @@
 local bootstrap = require('vshard.storage.bootstrap')
 local catch_up = require('vshard.storage.catch_up')
 local errors = require('vshard.error')
-local info = require('vshard.storage.info')
+local info = require('vshard.storage.status.info')
 local load = require('vshard.storage.load')
 local map = require('vshard.storage.map')
 local mover = require('vshard.storage.mover')
 local receive = require('vshard.storage.receive')
 local receive_upstream = require('vshard.storage.receive_upstream')
 local replicas = require('vshard.storage.replicas')
-local role = require('vshard.storage.role')
+local role = require('vshard.storage.setup.role')
 local testimony = require('vshard.storage.testimony')
 
 ---@type table<string, function>
@@ -55,7 +55,7 @@ local commands = {
     transfer_rows = receive.transfer_rows,
     transfer_seal = receive.transfer_seal,
     report = function(opts)
-        return require('vshard.storage.report')(opts)
+        return require('vshard.storage.status.report')(opts)
     end,
 }
 

@@ -1,6 +1,6 @@
 -- What a storage says about itself: `vshard.storage.info`, and the short answer for routers.
 
-local buckets = require('vshard.storage.buckets')
+local buckets = require('vshard.storage.bucket.records')
 local catch_up = require('vshard.storage.catch_up')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
@@ -11,7 +11,7 @@ local mover = require('vshard.storage.mover')
 local rebalancer = require('vshard.storage.rebalancer')
 local recovery = require('vshard.storage.recovery')
 local replicas = require('vshard.storage.replicas')
-local role = require('vshard.storage.role')
+local role = require('vshard.storage.setup.role')
 local state = require('vshard.storage.state')
 local tasks = require('vshard.tasks')
 
