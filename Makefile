@@ -31,6 +31,10 @@ COMMAND_SOURCES := $(MODULE_SOURCES) $(shell find src -path 'src/cli/*')
 MANIFESTS := $(wildcard Cargo.toml fuzz/Cargo.toml)
 LUA_DIRS := $(wildcard lua tests examples benches)
 
+# The release before this one, which the tests run beside it.
+PREVIOUS_COMMIT := 61969ed
+PREVIOUS_MODULE := build/previous/build/5.1/vshard/native.so
+
 FUZZ_TARGETS ?= frames msgpack uri config
 FUZZ_SECONDS ?= 600
 
@@ -63,6 +67,22 @@ build/bin/vshard: $(COMMAND_SOURCES)
 	cargo build --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
 	install -D -s '$(CARGO_TARGET_DIR)/debug/vshard' $@
 
+.PHONY: previous
+previous: ## Build the previous release from git history, if the clone has it
+	@if git cat-file -e '$(PREVIOUS_COMMIT)^{commit}' 2>/dev/null; then \
+		$(MAKE) --no-print-directory --silent $(PREVIOUS_MODULE); \
+	fi
+
+# Its library gets another name, so it shares cargo's directory and overwrites nothing there.
+$(PREVIOUS_MODULE):
+	rm -rf build/previous
+	mkdir -p build/previous
+	git archive $(PREVIOUS_COMMIT) Cargo.toml Cargo.lock build.rs src lua | tar -x -C build/previous
+	sed -i 's/^\[lib\]$$/&\nname = "previous"/' build/previous/Cargo.toml
+	cargo build --locked --release --lib --features luajit \
+		--manifest-path build/previous/Cargo.toml --target-dir '$(CARGO_TARGET_DIR)'
+	install -D -s '$(CARGO_TARGET_DIR)/release/libprevious.so' $@
+
 setup-%:
 	@TARANTOOL='$(TARANTOOL)' scripts/setup.sh $*
 
@@ -88,7 +108,7 @@ lint-lua: setup-lint
 test-rust: ## Run the Rust tests
 	cargo test --locked
 
-test-lua: setup-suites build ## Run the Lua suites on real clusters; SUITE=text picks files
+test-lua: setup-suites build previous ## Run the Lua suites on real clusters; SUITE=text picks files
 	$(TARANTOOL) tests/lua/run.lua $(SUITE)
 
 format: setup-lint ## Format the Rust and the Lua

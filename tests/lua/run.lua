@@ -13,6 +13,11 @@ local process = require('harness.process')
 local JOBS = tonumber(os.getenv('JOBS')) or 3
 local SUITE_TIMEOUT = 600
 
+if os.getenv('OURS') == 'previous' and not fio.path.exists(paths.previous .. '/build/5.1') then
+    print('OURS=previous needs `make previous`')
+    os.exit(1)
+end
+
 if arg[1] == '--suite' then
     dofile(arg[2])
     require('harness.test').run(arg[3])

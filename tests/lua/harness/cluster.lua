@@ -7,6 +7,7 @@
 local Node = require('harness.node')
 local fiber = require('fiber')
 local fio = require('fio')
+local paths = require('harness.paths')
 local t = require('harness.test')
 local ffi = require('ffi')
 
@@ -58,7 +59,7 @@ end
 
 -- An empty cluster. Options:
 --   master   'auto' (default) or 'fixed'
---   kind     'ours' (default), 'upstream', or a table of those by node name; the
+--   kind     'ours' (default), 'previous', 'upstream', or a table of those by node name; the
 --            environment's STORAGES changes the default for storages
 --   engine   of the space `kv`
 --   config   root options
@@ -123,6 +124,8 @@ function Cluster:add_node(name, default_kind)
     kind = kind or default_kind
     if kind == 'upstream' then
         t.needs('VSHARD_UPSTREAM')
+    elseif kind == 'previous' and not fio.path.exists(paths.previous .. '/build/5.1') then
+        t.skip('the previous release is not built: `make previous` needs it in the git history')
     end
     local node = Node.new(name, self.dir .. '/' .. name, kind)
     self[name] = node

@@ -10,18 +10,26 @@ paths.root = fio.dirname(fio.dirname(paths.suites))
 -- Nodes run on the binary that runs the tests, so that they can load its bytecode.
 paths.tarantool = fio.readlink('/proc/self/exe')
 
--- The search paths that make `require('vshard')` load 'ours' or 'upstream'.
+-- The previous release, laid out like the root. `make previous` builds it.
+paths.previous = os.getenv('VSHARD_PREVIOUS') or paths.root .. '/build/previous'
+
+-- The root of a release. With OURS=previous in the environment, 'ours' is the previous one too.
+function paths.release(kind)
+    return (kind == 'previous' or os.getenv('OURS') == 'previous') and paths.previous or paths.root
+end
+
+-- The search paths that make `require('vshard')` load 'ours', 'previous' or 'upstream'.
 function paths.environment(kind, lua_version)
-    local env = os.environ()
+    local env, root = os.environ(), paths.release(kind)
     local code = kind == 'upstream' and assert(env.VSHARD_UPSTREAM, 'VSHARD_UPSTREAM is not set')
-        or paths.root .. '/lua'
+        or root .. '/lua'
     env.LUA_PATH = ('%s/?.lua;%s/?/init.lua;%s/?.lua;%s;'):format(
         code,
         code,
         paths.suites,
         env.CRUD_LUA_PATH and env.CRUD_LUA_PATH .. ';' or ''
     )
-    env.LUA_CPATH = ('%s/build/%s/?.so;;'):format(paths.root, lua_version or '5.1')
+    env.LUA_CPATH = ('%s/build/%s/?.so;;'):format(root, lua_version or '5.1')
     return env
 end
 
