@@ -100,7 +100,7 @@ for _, master in ipairs({ 'auto', 'fixed' }) do
                 end)
                 during_moves(function()
                     cluster:switch(heir)
-                    cluster:apply({ router })
+                    cluster:apply()
                 end)
                 during_moves(function()
                     restart(old, kind)
