@@ -2,10 +2,13 @@
 //! they are stored as.
 //!
 //! Vinyl yields inside these calls and triggers run Lua, so they are bare C functions: no mlua
-//! frame, lock or borrow is held meanwhile. They raise no Lua errors. Their callers in
-//! lua/vshard/storage/bucket/rows.lua pass the right types, and read failures from `box.error.last()`.
+//! frame, lock or borrow is held meanwhile. They raise no Lua errors. A failure is nil and a
+//! message, or nil alone if it is Tarantool's: `box.error.last()` has that.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::LazyLock;
@@ -30,6 +33,9 @@ struct BoxApi {
     size: unsafe extern "C" fn(Tuple) -> usize,
     copy: unsafe extern "C" fn(Tuple, *mut u8, usize) -> isize,
     extract_key: unsafe extern "C" fn(Tuple, u32, u32, *mut u32) -> Bytes,
+    default_format: unsafe extern "C" fn() -> *mut c_void,
+    new_tuple: unsafe extern "C" fn(*mut c_void, Bytes, Bytes) -> Tuple,
+    get: unsafe extern "C" fn(u32, u32, Bytes, Bytes, *mut Tuple) -> c_int,
     insert: unsafe extern "C" fn(u32, Bytes, Bytes, *mut Tuple) -> c_int,
     delete: unsafe extern "C" fn(u32, u32, Bytes, Bytes, *mut Tuple) -> c_int,
     /// `box_region_used` and `box_region_truncate`. Versions without them clear the fiber's
@@ -56,36 +62,118 @@ static BOX: LazyLock<Option<BoxApi>> = LazyLock::new(|| unsafe {
         size: symbol(c"box_tuple_bsize")?,
         copy: symbol(c"box_tuple_to_buf")?,
         extract_key: symbol(c"box_tuple_extract_key")?,
+        default_format: symbol(c"box_tuple_format_default")?,
+        new_tuple: symbol(c"box_tuple_new")?,
+        get: symbol(c"box_index_get")?,
         insert: symbol(c"box_insert")?,
         delete: symbol(c"box_delete")?,
         region: symbol(c"box_region_used").zip(symbol(c"box_region_truncate")),
     })
 });
 
+enum Failure {
+    /// It is in the fiber's diagnostics.
+    Tarantool,
+    Own(&'static str),
+}
+
+type Outcome<T> = Result<T, Failure>;
+
+fn succeeded(is_so: bool) -> Outcome<()> {
+    if is_so { Ok(()) } else { Err(Failure::Tarantool) }
+}
+
+/// One whole MessagePack array, which Tarantool can be trusted with as a row or a key.
+#[derive(Clone, Copy)]
+struct Array<'a>(&'a [u8]);
+
+impl<'a> Array<'a> {
+    fn take(rest: &mut &'a [u8]) -> Outcome<Self> {
+        // Tarantool 3's `net.box` sends a tuple as an extension.
+        let value = scan::value(rest).map(scan::unwrap_tuple);
+        let array = value.filter(|value| rmp::decode::read_array_len(&mut &**value).is_ok());
+        array.map(Self).ok_or(Failure::Own("what arrived for a bucket is not rows"))
+    }
+
+    fn ends(self) -> (Bytes, Bytes) {
+        let range = self.0.as_ptr_range();
+        (range.start, range.end)
+    }
+}
+
+impl BoxApi {
+    /// # Safety
+    /// The tuple is live.
+    unsafe fn append_row(&self, tuple: Tuple, out: &mut Vec<u8>) -> Outcome<()> {
+        // SAFETY: exactly the tuple's size is reserved and then written.
+        unsafe {
+            let size = (self.size)(tuple);
+            out.reserve(size);
+            let copied = (self.copy)(tuple, out.spare_capacity_mut().as_mut_ptr().cast(), size);
+            succeeded(copied == size as isize)?;
+            out.set_len(out.len() + size);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The tuple is live.
+    unsafe fn is_row(&self, tuple: Tuple, row: Array, scratch: &mut Vec<u8>) -> Outcome<bool> {
+        scratch.clear();
+        // SAFETY: the caller vouches for the tuple.
+        unsafe { self.append_row(tuple, scratch)? };
+        Ok(scratch == row.0)
+    }
+
+    /// # Safety
+    /// The tuple is live, and has the fields of the space's primary key.
+    unsafe fn append_key(&self, tuple: Tuple, space: u32, out: &mut Vec<u8>) -> Outcome<()> {
+        let mut size = 0;
+        // SAFETY: the key has `size` bytes, which hold until the region is cut back.
+        unsafe {
+            let mark = self.region.map(|(used, truncate)| (used(), truncate));
+            let key = (self.extract_key)(tuple, space, 0, &mut size);
+            succeeded(!key.is_null())?;
+            out.extend_from_slice(std::slice::from_raw_parts(key, size as usize));
+            if let Some((used, truncate)) = mark {
+                truncate(used);
+            }
+        }
+        Ok(())
+    }
+
+    fn delete_key(&self, space: u32, key: Array) -> Outcome<()> {
+        let (start, end) = key.ends();
+        // SAFETY: the key is one whole array.
+        succeeded(unsafe { (self.delete)(space, 0, start, end, null_mut()) } == 0)
+    }
+}
+
 /// The rows of one bucket in one space.
 struct Cursor {
     api: &'static BoxApi,
     iterator: Iterator,
     /// Some versions keep a pointer to the key.
-    _key: Box<[u8]>,
+    _key: Vec<u8>,
 }
 
 impl Cursor {
-    fn open(api: &'static BoxApi, space: u32, index: u32, bucket: u32) -> Option<Self> {
-        let mut key = vec![0x91];
-        rmp::encode::write_uint(&mut key, bucket.into()).ok()?;
-        let key = key.into_boxed_slice();
-        let range = key.as_ptr_range();
+    /// From the arguments `(space, index, key)`.
+    fn open(api: &'static BoxApi, args: &Args) -> Outcome<Self> {
+        let key = Array::take(&mut args.bytes(3))?.0.to_vec();
+        let (space, index, (start, end)) = (args.number(1), args.number(2), Array(&key).ends());
         // SAFETY: the key is an encoded array that lives as long as the iterator.
-        let iterator = unsafe { (api.iterator)(space, index, ITERATOR_EQ, range.start, range.end) };
-        (!iterator.is_null()).then(|| Self { api, iterator, _key: key })
+        let iterator = unsafe { (api.iterator)(space, index, ITERATOR_EQ, start, end) };
+        succeeded(!iterator.is_null())?;
+        Ok(Self { api, iterator, _key: key })
     }
 
-    /// The tuple holds until the next call into `box`. It is null at the end.
-    fn next(&mut self) -> Option<Tuple> {
+    /// The tuple holds until the next call into `box`.
+    fn next(&mut self) -> Outcome<Option<Tuple>> {
         let mut tuple = null_mut();
         // SAFETY: the iterator is live until `drop`.
-        (unsafe { (self.api.next)(self.iterator, &mut tuple) } == 0).then_some(tuple)
+        succeeded(unsafe { (self.api.next)(self.iterator, &mut tuple) } == 0)?;
+        Ok((!tuple.is_null()).then_some(tuple))
     }
 }
 
@@ -96,10 +184,35 @@ impl Drop for Cursor {
     }
 }
 
+/// Lua knows a cursor by a number, so no value of its own can reach memory.
+#[derive(Default)]
+struct Cursors {
+    last: u32,
+    /// A slot is empty while a fiber, which may have yielded, is using its cursor.
+    slots: BTreeMap<u32, Option<Cursor>>,
+}
+
+fn cursors<T>(job: impl FnOnce(&mut Cursors) -> T) -> T {
+    thread_local! {
+        // At the thread's exit, Tarantool has already freed what an iterator refers to.
+        static CURSORS: ManuallyDrop<RefCell<Cursors>> = ManuallyDrop::default();
+    }
+    CURSORS.with(|all| job(&mut all.borrow_mut()))
+}
+
+/// A cursor that fails is not put back: it could go on with rows left out.
+fn with_cursor<T>(handle: u32, job: impl FnOnce(&mut Cursor) -> Outcome<T>) -> Outcome<T> {
+    let cursor = cursors(|all| all.slots.get_mut(&handle)?.take());
+    let mut cursor = cursor.ok_or(Failure::Own("the cursor is closed or in use"))?;
+    let result = job(&mut cursor)?;
+    cursors(|all| all.slots.get_mut(&handle).map(|slot| *slot = Some(cursor)));
+    Ok(result)
+}
+
 enum Answer {
+    Nil,
     Number(u32),
     Bytes(Vec<u8>),
-    Pointer(*mut c_void),
 }
 
 /// The arguments of one call.
@@ -119,29 +232,25 @@ impl Args {
             if start.is_null() { &[] } else { std::slice::from_raw_parts(start.cast(), size) }
         }
     }
-
-    fn cursor(&self) -> *mut Cursor {
-        // SAFETY: reading a slot of the running function's stack.
-        unsafe { ffi::lua_touserdata(self.0, 1).cast() }
-    }
-
-    fn open_cursor(&self, api: &'static BoxApi) -> Option<Cursor> {
-        Cursor::open(api, self.number(1), self.number(2), self.number(3))
-    }
 }
 
-type Body = fn(&'static BoxApi, &Args) -> Option<Vec<Answer>>;
+type Body = fn(&'static BoxApi, &Args) -> Outcome<Vec<Answer>>;
 
-/// Runs `body` and returns its answers to Lua, or nothing if it failed or panicked.
+/// Runs `body` and returns its answers to Lua, or its failure.
 unsafe fn answer(state: *mut lua_State, body: Body) -> c_int {
-    let outcome = catch_unwind(AssertUnwindSafe(|| body(BOX.as_ref()?, &Args(state))));
-    let answers = outcome.ok().flatten().unwrap_or_default();
+    let run = || body(BOX.as_ref().ok_or(Failure::Own("this is not Tarantool"))?, &Args(state));
+    let outcome = catch_unwind(AssertUnwindSafe(run));
+    let answers = match outcome.unwrap_or(Err(Failure::Own("the native module has panicked"))) {
+        Ok(answers) => answers,
+        Err(Failure::Tarantool) => vec![Answer::Nil],
+        Err(Failure::Own(message)) => vec![Answer::Nil, Answer::Bytes(message.into())],
+    };
     for answer in &answers {
         // SAFETY: a C function may push 20 values without asking for room.
         unsafe {
             match answer {
+                Answer::Nil => ffi::lua_pushnil(state),
                 Answer::Number(number) => ffi::lua_pushnumber(state, (*number).into()),
-                Answer::Pointer(pointer) => ffi::lua_pushlightuserdata(state, *pointer),
                 Answer::Bytes(bytes) => {
                     ffi::lua_pushlstring(state, bytes.as_ptr().cast::<c_char>(), bytes.len());
                 }
@@ -151,103 +260,122 @@ unsafe fn answer(state: *mut lua_State, body: Body) -> c_int {
     answers.len() as c_int
 }
 
-/// `(space, index, bucket) -> cursor`
-fn open(api: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
-    Some(vec![Answer::Pointer(Box::into_raw(Box::new(args.open_cursor(api)?)).cast())])
+/// `(space, index, key) -> cursor`
+fn open(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    let cursor = Cursor::open(api, args)?;
+    cursors(|all| {
+        // Zero is what anything but a number reads as.
+        while all.last == 0 || all.slots.contains_key(&all.last) {
+            all.last = all.last.wrapping_add(1);
+        }
+        let handle = all.last;
+        all.last = handle.wrapping_add(1);
+        all.slots.insert(handle, Some(cursor));
+        Ok(vec![Answer::Number(handle)])
+    })
 }
 
-/// `(cursor)`, once for each cursor.
-fn close(_: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
-    // SAFETY: the pointer came from `open`, and Lua forgets it now.
-    drop(unsafe { Box::from_raw(args.cursor()) });
-    None
+/// `(cursor)`. Does nothing with anything but an open cursor.
+fn close(_: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    drop(cursors(|all| all.slots.remove(&args.number(1))));
+    Ok(Vec::new())
 }
 
 /// `(cursor, most rows, enough bytes) -> rows, their number`. Under both bounds, it was the end.
-fn read(api: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
-    // SAFETY: the pointer came from `open`, and one fiber uses it.
-    let cursor = unsafe { args.cursor().as_mut()? };
+fn read(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
     let (most_rows, enough_bytes) = (args.number(2), args.number(3) as usize);
-    let (mut chunk, mut rows) = (Vec::new(), 0);
-    while rows < most_rows && chunk.len() < enough_bytes {
-        let tuple = cursor.next()?;
-        if tuple.is_null() {
-            break;
+    with_cursor(args.number(1), |cursor| {
+        let (mut chunk, mut rows) = (Vec::new(), 0);
+        while rows < most_rows && chunk.len() < enough_bytes {
+            let Some(tuple) = cursor.next()? else { break };
+            // SAFETY: the tuple has just been read.
+            unsafe { api.append_row(tuple, &mut chunk)? };
+            rows += 1;
         }
-        // SAFETY: the tuple is live, and exactly its size is reserved and then written.
-        unsafe {
-            let size = (api.size)(tuple);
-            chunk.reserve(size);
-            if (api.copy)(tuple, chunk.spare_capacity_mut().as_mut_ptr().cast(), size)
-                != size as isize
-            {
-                return None;
-            }
-            chunk.set_len(chunk.len() + size);
-        }
-        rows += 1;
-    }
-    Some(vec![Answer::Bytes(chunk), Answer::Number(rows)])
+        Ok(vec![Answer::Bytes(chunk), Answer::Number(rows)])
+    })
 }
 
-/// `(space, index, bucket, most rows) -> their number`
-fn count(api: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
-    let (mut cursor, most_rows, mut rows) = (args.open_cursor(api)?, args.number(4), 0);
-    while rows < most_rows && !cursor.next()?.is_null() {
-        rows += 1;
-    }
-    Some(vec![Answer::Number(rows)])
+/// `(cursor, most rows) -> how many were passed`
+fn skip(_: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    with_cursor(args.number(1), |cursor| {
+        let (most_rows, mut rows) = (args.number(2), 0);
+        while rows < most_rows && cursor.next()?.is_some() {
+            rows += 1;
+        }
+        Ok(vec![Answer::Number(rows)])
+    })
 }
 
-/// `(space, rows) -> how many went in[, the row that did not]`, inside the caller's transaction.
-/// That row is empty if the bytes are not rows.
-fn insert(api: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
-    let (space, mut rest, mut rows) = (args.number(1), args.bytes(2), 0);
+/// `(space, rows) -> how many went in[, the fate of the next, that row]`, inside the caller's
+/// transaction. A fate is "refused", "dropped" or "changed".
+fn insert(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    let (space, mut rest, mut rows, mut scratch) = (args.number(1), args.bytes(2), 0, Vec::new());
     while !rest.is_empty() {
-        let is_row = |row: &&[u8]| rmp::decode::read_array_len(&mut &**row).is_ok();
-        // Tarantool 3's `net.box` sends a tuple as an extension.
-        let row = scan::value(&mut rest).map(scan::unwrap_tuple).filter(is_row).unwrap_or_default();
-        let range = row.as_ptr_range();
-        // SAFETY: the bytes were just checked to be one whole array.
-        if row.is_empty() || unsafe { (api.insert)(space, range.start, range.end, null_mut()) } != 0
-        {
-            return Some(vec![Answer::Number(rows), Answer::Bytes(row.to_vec())]);
-        }
-        rows += 1;
+        let row = Array::take(&mut rest)?;
+        let ((start, end), mut stored) = (row.ends(), null_mut());
+        // SAFETY: the row is one whole array, and what was stored holds until the next call.
+        let fate = unsafe {
+            if (api.insert)(space, start, end, &mut stored) != 0 {
+                "refused"
+            } else if stored.is_null() {
+                "dropped"
+            } else if !api.is_row(stored, row, &mut scratch)? {
+                "changed"
+            } else {
+                rows += 1;
+                continue;
+            }
+        };
+        let (fate, row) = (Answer::Bytes(fate.into()), Answer::Bytes(row.0.to_vec()));
+        return Ok(vec![Answer::Number(rows), fate, row]);
     }
-    Some(vec![Answer::Number(rows)])
+    Ok(vec![Answer::Number(rows)])
 }
 
-/// `(space, index, bucket, most rows) -> how many were deleted`, inside the caller's transaction.
-fn delete(api: &'static BoxApi, args: &Args) -> Option<Vec<Answer>> {
+/// `(space, index, key, most rows) -> how many were deleted`, inside the caller's transaction.
+fn delete(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
     let (space, most_rows) = (args.number(1), args.number(4));
-    let (mut cursor, mut keys, mut rows) = (args.open_cursor(api)?, Vec::new(), 0);
+    let (mut cursor, mut keys, mut rows) = (Cursor::open(api, args)?, Vec::new(), 0);
     while rows < most_rows {
-        let tuple = cursor.next()?;
-        if tuple.is_null() {
-            break;
-        }
-        let mut size = 0;
-        // SAFETY: the tuple is live, and the key's bytes hold until the region is cut back.
-        unsafe {
-            let mark = api.region.map(|(used, truncate)| (used(), truncate));
-            let key = (api.extract_key)(tuple, space, 0, &mut size).as_ref()?;
-            keys.extend_from_slice(std::slice::from_raw_parts(key, size as usize));
-            if let Some((used, truncate)) = mark {
-                truncate(used);
-            }
-        }
+        let Some(tuple) = cursor.next()? else { break };
+        // SAFETY: the tuple has just been read from that space.
+        unsafe { api.append_key(tuple, space, &mut keys)? };
         rows += 1;
     }
     drop(cursor);
     let mut rest = &keys[..];
-    while let Some(key) = scan::value(&mut rest).map(<[u8]>::as_ptr_range) {
-        // SAFETY: the key is one whole array.
-        if unsafe { (api.delete)(space, 0, key.start, key.end, null_mut()) } != 0 {
-            return None;
+    while !rest.is_empty() {
+        api.delete_key(space, Array::take(&mut rest)?)?;
+    }
+    Ok(vec![Answer::Number(rows)])
+}
+
+/// `(space, rows) -> how many were deleted`, inside the caller's transaction. It deletes
+/// only the rows that the space still holds exactly so.
+fn delete_rows(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    let (space, mut rest, mut rows) = (args.number(1), args.bytes(2), 0);
+    let (mut key, mut scratch) = (Vec::new(), Vec::new());
+    while !rest.is_empty() {
+        let row = Array::take(&mut rest)?;
+        let ((start, end), mut stored) = (row.ends(), null_mut());
+        key.clear();
+        // SAFETY: the row is one whole array that was read from this space under its present
+        // schema, and each tuple is used before the next call that could free it.
+        let is_there = unsafe {
+            let tuple = (api.new_tuple)((api.default_format)(), start, end);
+            succeeded(!tuple.is_null())?;
+            api.append_key(tuple, space, &mut key)?;
+            let (start, end) = Array(&key).ends();
+            succeeded((api.get)(space, 0, start, end, &mut stored) == 0)?;
+            !stored.is_null() && api.is_row(stored, row, &mut scratch)?
+        };
+        if is_there {
+            api.delete_key(space, Array(&key))?;
+            rows += 1;
         }
     }
-    Some(vec![Answer::Number(rows)])
+    Ok(vec![Answer::Number(rows)])
 }
 
 pub fn export(exports: &Exports) -> mlua::Result<()> {
@@ -262,7 +390,7 @@ pub fn export(exports: &Exports) -> mlua::Result<()> {
             table.set(stringify!($name), unsafe { exports.lua.create_c_function(function)? })?;
         })*};
     }
-    bare!(open, close, read, count, insert, delete);
+    bare!(open, close, read, skip, insert, delete, delete_rows);
     let tally =
         |_: &mlua::Lua, (rows, bytes, sum_rows, checksum): (u32, mlua::LuaString, u32, u32)| {
             let mut sum = Tally { rows: sum_rows, checksum };

@@ -46,7 +46,8 @@ end
 ---@param reign integer
 ---@return string?
 local function delete_garbage(reign)
-    local spaces, emptied, problem = rows.spaces(), {}, nil
+    rows.check()
+    local emptied, problem = {}, nil
     local ids, pace = buckets.list('garbage'), replicas.pacer()
     for position, id in ipairs(ids) do
         local function check()
@@ -57,11 +58,17 @@ local function delete_garbage(reign)
             end
         end
         if not buckets.is_busy(id) then
-            local ok, err = pcall(rows.delete, id, spaces, check)
+            local eraser = rows.eraser(id)
+            local ok, err = pcall(function()
+                repeat
+                    check()
+                until eraser:step()
+            end)
+            eraser:close()
             if ok then
                 table.insert(emptied, id)
             elseif not problem then
-                problem = errors.new('BUCKET_GC_ERROR', err).message
+                problem = errors.describe(err)
             end
         end
         if emptied[1] and (#emptied == BATCH or position == #ids) then

@@ -85,11 +85,9 @@ end
 ---@param most integer
 ---@return integer[]
 local function choose_batch(most)
-    local spaces, batch, total = rows.spaces(), {}, 0
+    local batch, total = {}, 0
     for _, id in ipairs(candidates()) do
-        for _, space in ipairs(spaces) do
-            total = total + rows.count(space, id, math.max(native.BATCH_ROWS + 1 - total, 0))
-        end
+        total = total + rows.size({ id }, math.max(native.BATCH_ROWS - total, 0))[1]
         if
             batch[1]
             and (private.strikes[id] or not state.config.native:fits_batch(#batch + 1, total))

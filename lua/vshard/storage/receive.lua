@@ -9,7 +9,6 @@ local native = require('vshard.native')
 local replicas = require('vshard.storage.replicas')
 local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
-local synchro = require('vshard.storage.bucket.synchro')
 local tasks = require('vshard.tasks')
 local turns = require('vshard.storage.turns')
 
@@ -57,7 +56,7 @@ function receive.check_admission(from, count)
     elseif arriving > state.config.options.rebalancer_max_receiving then
         error(errors.new('TOO_MANY_RECEIVING'), 0)
     end
-    synchro.check()
+    rows.check()
     return source
 end
 
@@ -166,9 +165,7 @@ end
 ---@param offer vshard.Offer
 local function admit(intake, offer)
     state.await_authority()
-    for _, name in ipairs(offer.spaces) do
-        rows.space(name)
-    end
+    rows.check(offer.spaces)
     await_absence(intake.buckets)
     state.check_authority(intake.reign)
     intake.source = receive.check_admission(offer.from, #intake.buckets).id
@@ -232,7 +229,7 @@ end
 function receive.transfer_rows(key, id, space_name, chunk)
     return work_on(key, function(intake)
         follow_receipt(intake.receipt:accept())
-        local count = rows.insert(rows.space(space_name), id, chunk)
+        local count = rows.insert(space_name, id, chunk)
         intake.receipt:stored(count, chunk)
         local counts = intake.counts[space_name] or {}
         intake.counts[space_name], counts[id] = counts, (counts[id] or 0) + count
@@ -250,10 +247,10 @@ end
 ---@return true
 function receive.transfer_seal(key, row_count, checksum, timeout)
     return work_on(key, function(intake)
-        -- A trigger may have dropped a row, or the index here may put it in another bucket.
+        -- The index here may put a row in another bucket.
         for name, counts in pairs(intake.counts) do
             for id, count in pairs(counts) do
-                local found = rows.count(rows.space(name), id)
+                local found = rows.count(name, id)
                 local text = 'space %s took %d rows of bucket %d, but holds only %d'
                 follow_receipt(found >= count, text:format(name, count, id, found))
             end

@@ -84,7 +84,8 @@ local function take(id, from, data, opts)
         error(errors.new('WRONG_BUCKET', id, 'this transfer of it is not under way here', from), 0)
     end
     for _, part in ipairs(data) do
-        local space, chunk = rows.space(part[1]), chunk_of(part[2])
+        local space, chunk = part[1], chunk_of(part[2])
+        rows.check({ space })
         state.check_authority(reign)
         if #chunk > 0 then
             local count = rows.insert(space, id, chunk)

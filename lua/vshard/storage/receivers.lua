@@ -9,8 +9,7 @@ local native = require('vshard.native')
 local peers = require('vshard.storage.peers')
 local state = require('vshard.storage.state')
 
--- Chunks that may be on their way at once. A vinyl space takes one, since its transactions
--- overlap and a trigger could make them conflict.
+-- Chunks that may be on their way at once.
 local WINDOW = 4
 -- An upstream master tells nothing of its replicas' progress, so they get time by the volume.
 local SYNC_TIME, SYNC_BYTES_PER_SECOND = 3, 2e6
@@ -20,7 +19,7 @@ local SYNC_TIME, SYNC_BYTES_PER_SECOND = 3, 2e6
 ---@field transfer vshard.Transfer
 ---@field reserve fun(self, spaces: string[])
 ---@field open fun(self, generations: integer[])
----@field store fun(self, id: integer, space: any, chunk: string, count: integer)
+---@field store fun(self, chunk: vshard.Chunk)
 ---@field flush fun(self) Waits until every chunk so far is stored.
 ---@field seal fun(self)
 ---@field activate fun(self)
@@ -69,14 +68,14 @@ function Ours:flush(most)
     end
 end
 
----@param id integer
----@param space any
----@param chunk string
----@param count integer
-function Ours:store(id, space, chunk, count)
-    self:flush(space.engine == 'vinyl' and 0 or WINDOW - 1)
-    self.row_count, self.checksum = native.rows.tally(count, chunk, self.row_count, self.checksum)
-    local future = peers.start(self.link, 'transfer_rows', self.key, id, space.name, chunk)
+---@param chunk vshard.Chunk
+function Ours:store(chunk)
+    local bytes = chunk.bytes
+    self:flush(chunk.must_follow and 0 or WINDOW - 1)
+    self.row_count, self.checksum =
+        native.rows.tally(chunk.count, bytes, self.row_count, self.checksum)
+    local future =
+        peers.start(self.link, 'transfer_rows', self.key, chunk.bucket, chunk.space, bytes)
     table.insert(self.in_flight, future)
     -- The chunk leaves now, and the destination works on it while the next one is read.
     host.sleep(0)
@@ -158,13 +157,11 @@ function Upstream:open(generations)
     end
 end
 
----@param id integer
----@param space any
----@param chunk string
----@param count integer
-function Upstream:store(id, space, chunk, count)
-    local header = string.char(0xdc, math.floor(count / 256), count % 256)
-    self:send(id, table.concat({ '\x91\x92', msgpack.encode(space.name), header, chunk }))
+---@param chunk vshard.Chunk
+function Upstream:store(chunk)
+    local header = string.char(0xdc, math.floor(chunk.count / 256), chunk.count % 256)
+    local data = { '\x91\x92', msgpack.encode(chunk.space), header, chunk.bytes }
+    self:send(chunk.bucket, table.concat(data))
 end
 
 function Upstream:flush() end

@@ -11,7 +11,6 @@ local refs = require('vshard.storage.call.refs')
 local replicas = require('vshard.storage.replicas')
 local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
-local synchro = require('vshard.storage.bucket.synchro')
 local turns = require('vshard.storage.turns')
 
 -- A destination's master is looked for this long.
@@ -35,7 +34,7 @@ local CONNECT_TIME = 2
 ---@field sync_timeout number
 ---@field rows integer Copied so far.
 ---@field bytes integer
----@field counts table<integer, table<integer, integer>> Rows copied, by space and bucket.
+---@field counts table<string, table<integer, integer>> Rows copied, by space and bucket.
 ---@field receiver vshard.Receiver
 ---@field has_turn? boolean
 ---@field is_locked? boolean
@@ -78,7 +77,7 @@ function steps.take_turn(transfer)
 end
 
 function steps.reserve(transfer)
-    synchro.check()
+    rows.check()
     local names = {}
     for i, space in ipairs(rows.spaces()) do
         names[i] = space.name
@@ -125,19 +124,23 @@ function steps.open(transfer)
 end
 
 function steps.copy(transfer)
-    for _, space in ipairs(rows.spaces()) do
-        local counts = {}
-        transfer.counts[space.id] = counts
-        for _, id in ipairs(transfer.buckets) do
-            rows.read(space, id, function(chunk, count)
-                state.check_authority(transfer.reign)
-                transfer.receiver:store(id, space, chunk, count)
-                counts[id] = (counts[id] or 0) + count
-                transfer.rows, transfer.bytes = transfer.rows + count, transfer.bytes + #chunk
-            end)
+    local reader = rows.open(transfer.buckets)
+    local ok, err = pcall(function()
+        for chunk in reader.next, reader do
+            state.check_authority(transfer.reign)
+            transfer.receiver:store(chunk)
+            local counts = transfer.counts[chunk.space] or {}
+            transfer.counts[chunk.space] = counts
+            counts[chunk.bucket] = (counts[chunk.bucket] or 0) + chunk.count
+            transfer.rows, transfer.bytes =
+                transfer.rows + chunk.count, transfer.bytes + #chunk.bytes
         end
-        transfer.receiver:flush()
+    end)
+    reader:close()
+    if not ok then
+        error(err, 0)
     end
+    transfer.receiver:flush()
 end
 
 ---Code that writes with no reference, or a change of the schema, may have added rows meanwhile.
@@ -145,7 +148,7 @@ function steps.seal(transfer)
     transfer.receiver:seal()
     for _, space in ipairs(rows.spaces()) do
         for _, id in ipairs(transfer.buckets) do
-            if rows.count(space, id) > ((transfer.counts[space.id] or {})[id] or 0) then
+            if rows.count(space.name, id) > ((transfer.counts[space.name] or {})[id] or 0) then
                 local text = 'bucket %d gained rows in space %s while it was copied'
                 error(errors.new('TRANSFER_FAILED', text:format(id, space.name)), 0)
             end

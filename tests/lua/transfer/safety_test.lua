@@ -211,7 +211,7 @@ local REFUSALS = {
         end,
     },
     ['drops rows in a trigger'] = {
-        says = 'holds only',
+        says = 'a trigger dropped it',
         harm = function()
             app.filter = box.space.kv:before_replace(function(old, new)
                 if new and new[1] == 1e6 + 7 then

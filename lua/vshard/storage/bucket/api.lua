@@ -228,12 +228,19 @@ function api.bucket_delete_garbage(id, opts)
         local text = "Bucket %d is '%s', not garbage: pass {force = true} to delete its rows"
         error(text:format(id, status), 0)
     end
-    rows.delete(id, rows.spaces(), function()
-        if buckets.status(id) ~= status then
-            local reason = 'its status changed while its rows were deleted'
-            error(errors.new('WRONG_BUCKET', id, reason), 0)
+    local eraser = rows.eraser(id)
+    local ok, err = pcall(function()
+        while not eraser:step() do
+            if buckets.status(id) ~= status then
+                local reason = 'its status changed while its rows were deleted'
+                error(errors.new('WRONG_BUCKET', id, reason), 0)
+            end
         end
     end)
+    eraser:close()
+    if not ok then
+        error(err, 0)
+    end
 end
 
 ---@return integer

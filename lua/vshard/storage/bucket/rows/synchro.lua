@@ -3,7 +3,6 @@
 -- A transfer writes to `_bucket` and to every sharded space, so it must not bring that mix about.
 
 local errors = require('vshard.error')
-local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 
 local IS_AFFECTED = _TARANTOOL:find('^2%.6%.0%f[%D]') ~= nil
@@ -22,9 +21,10 @@ local function find(spaces, is_sync)
 end
 
 ---Raises an error if a transfer could make this instance's replicas diverge.
-function synchro.check()
+---@param sharded any[] The sharded spaces.
+function synchro.check(sharded)
     local synchronous = IS_AFFECTED and find(box.space, true)
-    local other = synchronous and find({ box.space._bucket, unpack(rows.spaces()) }, false)
+    local other = synchronous and find({ box.space._bucket, unpack(sharded) }, false)
     if other then
         local text = 'in replicaset %s, space %s is synchronous and %s is not, '
             .. 'which Tarantool 2.6.0 cannot replicate safely: upgrade it, or set is_sync on both'

@@ -1,0 +1,146 @@
+-- Deletes a bucket's rows, a chunk to a step. A step writes first and reads ahead afterwards, so
+-- what its caller has just checked still holds when it writes.
+
+local Reader = require('vshard.storage.bucket.rows.reader')
+local breathe = require('vshard.storage.bucket.breathe')
+local consts = require('vshard.consts')
+local errors = require('vshard.error')
+local native = require('vshard.native').rows
+local scan = require('vshard.storage.bucket.rows.scan')
+local schema = require('vshard.storage.bucket.rows.schema')
+local write = require('vshard.storage.bucket.rows.write')
+
+-- Triggers can keep rows or add some. Rows that are still found in this pass are given up on.
+local LAST_PASS = 3
+
+---@class vshard.Eraser
+---@field private id integer
+---@field private passes integer
+---@field private groups vshard.SpaceGroup[] Left in this pass; the last is being emptied.
+---@field private version integer Of the schema, when the pass began.
+---@field private is_in_doubt boolean This pass may have left rows.
+---@field private found_in? string A space in which this pass found rows.
+---@field private reader? vshard.RowReader
+---@field private chunk? vshard.Chunk What the next step deletes.
+local Eraser = {}
+Eraser.__index = Eraser
+
+---@param id integer
+---@return vshard.Eraser
+function Eraser.new(id)
+    local self = setmetatable({ id = id, passes = 0 }, Eraser)
+    self:begin_pass()
+    return self
+end
+
+---@private
+function Eraser:begin_pass()
+    self.passes, self.groups, self.version = self.passes + 1, schema.groups(), schema.version()
+    self.is_in_doubt, self.found_in = false, nil
+end
+
+---@private
+---@param space_name string
+---@param cause any
+function Eraser:fail(space_name, cause)
+    local text = 'space %s keeps rows of bucket %d: %s'
+    error(text:format(space_name, self.id, errors.describe(cause)), 0)
+end
+
+---@private
+---@param space any
+---@param delete function Of the native module.
+---@param ... any Its arguments.
+---@return integer count
+function Eraser:transact(space, delete, ...)
+    local args = { ... }
+    local ok, result = pcall(write.transact, consts.BUCKET_EVENT.GC, space, self.id, function()
+        return (scan.must(delete(unpack(args))))
+    end)
+    if not ok then
+        self:fail(space.name, result)
+    end
+    self.found_in = space.name
+    return result
+end
+
+---Where a deleted row is simply gone, each step takes the bucket's first rows. In vinyl that would
+---walk over the tombstones of all the steps before it.
+---@param group vshard.SpaceGroup
+---@return boolean
+local function is_plain(group)
+    return not group.is_circular
+        and group[1].engine == 'memtx'
+        and not schema.has_triggers(group[1])
+end
+
+---Deletes what was read ahead. A row that has changed since may be another bucket's by now, and is
+---left to the next pass.
+---@private
+function Eraser:delete_chunk()
+    local chunk = self.chunk --[[@as vshard.Chunk]]
+    local space = schema.space(chunk.space)
+    local count = self:transact(space, native.delete_rows, space.id, chunk.bytes)
+    self.is_in_doubt = self.is_in_doubt or count < chunk.count or schema.has_triggers(space)
+    self.chunk = nil
+end
+
+---@private
+---@param may_write boolean Nothing has yielded since the step began.
+---@return boolean is_done
+function Eraser:go_on(may_write)
+    while self.groups[1] do
+        local group = self.groups[#self.groups]
+        if self.reader or not is_plain(group) then
+            self.reader = self.reader or Reader.new({ group }, { self.id }, true)
+            self.chunk, may_write = self.reader:next(), false
+            if self.chunk then
+                return false
+            end
+            self.reader = nil
+        else
+            local space_id, index_id, key = scan.range(group[1], self.id)
+            while scan.count(space_id, index_id, key, 1) > 0 do
+                if not may_write then
+                    return false
+                end
+                self:transact(group[1], native.delete, space_id, index_id, key, scan.CHUNK_ROWS)
+                may_write = false
+            end
+        end
+        table.remove(self.groups)
+    end
+    -- A change of the schema ends an iterator early.
+    if not self.is_in_doubt and self.version == schema.version() then
+        return true
+    elseif self.passes >= LAST_PASS and self.found_in then
+        self:fail(self.found_in, 'a trigger keeps them, or something writes them again')
+    end
+    self:begin_pass()
+    return false
+end
+
+---Runs one transaction at most.
+---@return boolean is_done Nothing is left.
+function Eraser:step()
+    local may_write = not self.chunk
+    if self.version ~= schema.version() then
+        -- What was read ahead may not fit the spaces any more.
+        self:close()
+        self.reader, self.chunk, self.passes = nil, nil, self.passes - 1
+        self:begin_pass()
+    elseif self.chunk then
+        self:delete_chunk()
+    end
+    local is_done = self:go_on(may_write)
+    breathe()
+    return is_done
+end
+
+function Eraser:close()
+    if self.reader then
+        self.reader:close()
+    end
+end
+
+return Eraser

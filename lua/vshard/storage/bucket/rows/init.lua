@@ -1,0 +1,71 @@
+-- A bucket's rows in the sharded spaces: all that the rest of the storage knows of schemas. Rows
+-- are read and written as the MessagePack that they are stored as, a bounded chunk at a time.
+
+local Eraser = require('vshard.storage.bucket.rows.eraser')
+local Reader = require('vshard.storage.bucket.rows.reader')
+local breathe = require('vshard.storage.bucket.breathe')
+local scan = require('vshard.storage.bucket.rows.scan')
+local schema = require('vshard.storage.bucket.rows.schema')
+local shard_index = require('vshard.storage.bucket.rows.shard_index')
+local synchro = require('vshard.storage.bucket.rows.synchro')
+local write = require('vshard.storage.bucket.rows.write')
+
+local rows = write.shared
+
+rows.spaces = schema.spaces
+rows.select = scan.tuples
+rows.insert = write.insert
+rows.eraser = Eraser.new
+
+---Raises an error if no bucket may be sent, received or collected here. Does not yield.
+---@param names? (string|integer)[] Spaces that must be here, and sharded.
+function rows.check(names)
+    local spaces = schema.spaces()
+    for _, space in ipairs(spaces) do
+        shard_index.get(space)
+    end
+    for _, name in ipairs(names or {}) do
+        schema.space(name)
+    end
+    synchro.check(spaces)
+end
+
+---@param ids integer[]
+---@return vshard.RowReader
+function rows.open(ids)
+    return Reader.new(schema.groups(), ids)
+end
+
+---May yield.
+---@param space_name string|integer
+---@param id integer
+---@param most? number Stop counting here.
+---@return integer
+function rows.count(space_name, id, most)
+    local space_id, index_id, key = scan.range(schema.space(space_name), id)
+    local count = scan.count(space_id, index_id, key, most or math.huge)
+    breathe(count)
+    return count
+end
+
+---The buckets' rows in all spaces. The list ends with the bucket that takes the total beyond
+---`most`, which is counted no further. May yield.
+---@param ids integer[]
+---@param most number
+---@return integer[]
+function rows.size(ids, most)
+    local spaces, sizes, total = schema.spaces(), {}, 0
+    for position, id in ipairs(ids) do
+        local before = total
+        for _, space in ipairs(spaces) do
+            total = total + rows.count(space.id, id, most + 1 - total)
+        end
+        sizes[position] = total - before
+        if total > most then
+            break
+        end
+    end
+    return sizes
+end
+
+return rows

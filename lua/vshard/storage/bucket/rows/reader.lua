@@ -1,0 +1,145 @@
+-- Reads buckets in chunks, in an order that foreign keys allow. Most spaces are read as the chunks
+-- are asked for. Rows that must be put in order, or read at one go, are held in memory.
+
+local breathe = require('vshard.storage.bucket.breathe')
+local foreign_keys = require('vshard.storage.bucket.rows.foreign_keys')
+local msgpack = require('msgpack')
+local native = require('vshard.native').rows
+local scan = require('vshard.storage.bucket.rows.scan')
+local shard_index = require('vshard.storage.bucket.rows.shard_index')
+
+---@class vshard.Chunk
+---@field space string
+---@field bucket integer
+---@field count integer
+---@field bytes string The rows, one after another.
+---@field must_follow boolean All earlier chunks must be stored before this one is sent.
+
+---@alias vshard.ChunkSource fun(): any?, integer?, integer?, string? Space, bucket, count, bytes.
+
+---@class vshard.RowReader
+---@field private parts { group: vshard.SpaceGroup, ids: integer[] }[]
+---@field private position integer
+---@field private is_backwards? boolean
+---@field private source? vshard.ChunkSource Of the part at `position`.
+---@field private cursor? integer
+---@field private is_closed? boolean
+local Reader = {}
+Reader.__index = Reader
+
+---@param groups vshard.SpaceGroup[]
+---@param ids integer[]
+---@param is_backwards? boolean Within a group, rows come in an order fit for deleting.
+---@return vshard.RowReader
+function Reader.new(groups, ids, is_backwards)
+    local parts = {}
+    for _, group in ipairs(groups) do
+        if group.is_circular then
+            table.insert(parts, { group = group, ids = ids })
+        else
+            for _, id in ipairs(ids) do
+                table.insert(parts, { group = group, ids = { id } })
+            end
+        end
+    end
+    return setmetatable({ parts = parts, position = 1, is_backwards = is_backwards }, Reader)
+end
+
+---@private
+---@param space any
+---@param id integer
+---@return vshard.ChunkSource
+function Reader:stream(space, id)
+    local space_id, index_id, key = scan.range(space, id)
+    local cursor, is_over = key and scan.must(native.open(space_id, index_id, key)), not key
+    self.cursor = cursor
+    return function()
+        if is_over then
+            return nil
+        end
+        local bytes, count = scan.must(native.read(cursor, scan.CHUNK_ROWS, scan.CHUNK_BYTES))
+        is_over = count < scan.CHUNK_ROWS and #bytes < scan.CHUNK_BYTES
+        return count > 0 and space or nil, id, count, bytes
+    end
+end
+
+---@private
+---@param group vshard.SpaceGroup
+---@param ids integer[]
+---@return vshard.ChunkSource
+function Reader:hold(group, ids)
+    local held = {}
+    for _, space in ipairs(group) do
+        for _, id in ipairs(ids) do
+            for _, tuple in ipairs(scan.tuples(space, id)) do
+                held[#held + 1] = { space = space, bucket = id, tuple = tuple }
+                breathe()
+            end
+        end
+    end
+    held = group.is_circular and foreign_keys.sort(group, held) or held
+    local position, step = self.is_backwards and #held or 1, self.is_backwards and -1 or 1
+    return function()
+        local first, encoded, size = held[position], {}, 0
+        while #encoded < scan.CHUNK_ROWS and size < scan.CHUNK_BYTES do
+            local row = held[position]
+            if not row or row.space ~= first.space or row.bucket ~= first.bucket then
+                break
+            end
+            table.insert(encoded, msgpack.encode(row.tuple))
+            position, size = position + step, size + #encoded[#encoded]
+        end
+        if first then
+            return first.space, first.bucket, #encoded, table.concat(encoded)
+        end
+    end
+end
+
+---@private
+function Reader:end_part()
+    if self.cursor then
+        native.close(self.cursor)
+    end
+    self.source, self.cursor = nil, nil
+end
+
+---May yield.
+---@return vshard.Chunk? chunk Nil at the end.
+function Reader:next()
+    while true do
+        local part = self.parts[self.position]
+        if self.is_closed then
+            error('the reader of rows is closed', 0)
+        elseif not part then
+            return nil
+        end
+        local group = part.group
+        if not self.source then
+            local is_held = group.is_circular or not scan.can_pause(shard_index.get(group[1]))
+            self.source = is_held and self:hold(group, part.ids)
+                or self:stream(group[1], part.ids[1])
+        end
+        local space, bucket, count, bytes = self.source()
+        breathe(count)
+        if space then
+            scan.pay_for(bytes --[[@as string]])
+            return {
+                space = space.name,
+                bucket = bucket,
+                count = count,
+                bytes = bytes,
+                -- Vinyl's transactions overlap, and a trigger could make them conflict.
+                must_follow = group.has_keys or space.engine == 'vinyl',
+            } --[[@as vshard.Chunk]]
+        end
+        self:end_part()
+        self.position = self.position + 1
+    end
+end
+
+function Reader:close()
+    self.is_closed = true
+    self:end_part()
+end
+
+return Reader

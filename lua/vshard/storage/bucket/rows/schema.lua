@@ -1,0 +1,63 @@
+-- The sharded spaces, as they are now. Nothing here yields.
+
+local foreign_keys = require('vshard.storage.bucket.rows.foreign_keys')
+local shard_index = require('vshard.storage.bucket.rows.shard_index')
+
+local has_registry, registry = pcall(require, 'trigger')
+
+local schema = {}
+
+---@return vshard.SpaceGroup[] groups In an order fit for inserting.
+function schema.groups()
+    local spaces = {}
+    for key, space in pairs(box.space) do
+        if type(key) == 'number' and shard_index.find(space) then
+            table.insert(spaces, space)
+        end
+    end
+    table.sort(spaces, function(a, b)
+        return a.id < b.id
+    end)
+    return foreign_keys.group(spaces)
+end
+
+---@return any[] spaces In the same order. Those whose shard index has a flaw are among them.
+function schema.spaces()
+    local spaces = {}
+    for _, group in ipairs(schema.groups()) do
+        for _, space in ipairs(group) do
+            table.insert(spaces, space)
+        end
+    end
+    return spaces
+end
+
+---Raises an error unless there is such a space, and its rows can be moved.
+---@param name string|integer
+---@return any space
+function schema.space(name)
+    local space = box.space[name] or box.error(box.error.NO_SUCH_SPACE, tostring(name))
+    shard_index.get(space)
+    return space
+end
+
+---Whether a write to the space may do more, or less, than it says.
+---@param space any
+---@return boolean
+function schema.has_triggers(space)
+    for _, event in ipairs({ 'before_replace', 'on_replace' }) do
+        -- Tarantool 3 keeps the triggers that were set by the space's name apart.
+        local by_name = ('box.space.%s.%s'):format(space.name, event)
+        if space[event](space)[1] or has_registry and next(registry.info(by_name)) then
+            return true
+        end
+    end
+    return false
+end
+
+---@return integer version Changes with any space or index.
+function schema.version()
+    return box.info.schema_version or box.internal.schema_version()
+end
+
+return schema

@@ -1,0 +1,122 @@
+-- The transactions that store and delete a bucket's rows.
+
+local atomic = require('vshard.storage.bucket.atomic')
+local breathe = require('vshard.storage.bucket.breathe')
+local consts = require('vshard.consts')
+local errors = require('vshard.error')
+local fiber = require('fiber')
+local msgpack = require('msgpack')
+local native = require('vshard.native').rows
+local scan = require('vshard.storage.bucket.rows.scan')
+local schema = require('vshard.storage.bucket.rows.schema')
+local shard_index = require('vshard.storage.bucket.rows.shard_index')
+local trigger = require('internal.trigger')
+
+-- A rejected row is shown in the error unless it is larger than this.
+local SHOWN_BYTES = 4096
+
+local REASONS = {
+    dropped = 'a trigger dropped it',
+    changed = 'a trigger or a field default changed it',
+}
+
+local write = {}
+
+---The module `rows` is this table, so that its users read the count as it is now.
+write.shared = require('vshard.reload').keep('storage.rows', {
+    on_bucket_event = trigger.new('on_bucket_event'),
+    -- Transactions of a transfer or of the collector that have not ended.
+    writing = 0,
+})
+
+---Runs `job` in a transaction that begins with the user's triggers.
+---@param event string
+---@param space any
+---@param id integer
+---@param job fun(): integer Returns how many rows it wrote.
+---@return integer count
+function write.transact(event, space, id, job)
+    local shared = write.shared
+    shared.writing = shared.writing + 1
+    local ok, result = pcall(atomic, function()
+        shared.on_bucket_event:run(event, id, { spaces = { space.name } })
+        return job()
+    end)
+    shared.writing = shared.writing - 1
+    if not ok then
+        error(result, 0)
+    end
+    -- The commit does not yield in a temporary space.
+    breathe(result)
+    return result
+end
+
+---@param id integer
+---@param space any
+---@param row string
+---@param reason any
+local function reject(id, space, row, reason)
+    local shown = #row <= SHOWN_BYTES and msgpack.decode(row) or nil
+    error(errors.new('BUCKET_RECV_DATA_ERROR', id, space.name, shown, errors.make(reason)), 0)
+end
+
+---@param space any
+---@param id integer
+---@param bytes string
+---@return integer count
+local function insert_rows(space, id, bytes)
+    local count, fate, row = scan.must(native.insert(space.id, bytes))
+    if fate then
+        reject(id, space, row, REASONS[fate] or box.error.last())
+    end
+    return count
+end
+
+---A trigger on one space can alter rows that have arrived before, in any space. Watches for that.
+---@param space any
+---@param id integer
+---@param bytes string
+---@return integer count
+local function insert_watched(space, id, bytes)
+    local own_fiber, watchers, altered_space, altered_row = fiber.id(), {}, nil, nil
+    local ok, result = pcall(function()
+        for _, other in ipairs(schema.spaces()) do
+            local key_of = shard_index.extractor(shard_index.get(other))
+            watchers[other] = other:on_replace(function(old, new)
+                if old and fiber.id() == own_fiber and shard_index.bucket(key_of(old)) == id then
+                    local row = msgpack.encode(old)
+                    if row ~= msgpack.encode(new) then
+                        altered_space, altered_row = other, row
+                    end
+                end
+            end)
+        end
+        return insert_rows(space, id, bytes)
+    end)
+    for other, watcher in pairs(watchers) do
+        -- The space may have been dropped meanwhile.
+        pcall(other.on_replace, other, nil, watcher)
+    end
+    if not ok then
+        error(result, 0)
+    elseif altered_row then
+        local reason = ('a trigger on space %s changed or deleted it'):format(space.name)
+        reject(id, altered_space, altered_row, reason)
+    end
+    return result
+end
+
+---Stores a chunk exactly as it is given, in one transaction, or raises an error and stores nothing.
+---@param space_name string|integer
+---@param id integer
+---@param bytes string
+---@return integer count
+function write.insert(space_name, id, bytes)
+    local space = schema.space(space_name)
+    scan.pay_for(bytes)
+    return write.transact(consts.BUCKET_EVENT.RECV, space, id, function()
+        return (schema.has_triggers(space) and insert_watched or insert_rows)(space, id, bytes)
+    end)
+end
+
+return write
