@@ -66,6 +66,12 @@ function Config:log_warnings()
     end
 end
 
+---What the user gave, for someone who may change it.
+---@return table
+function Config:copy_source()
+    return copy(self.source())
+end
+
 ---An instance's table as the user wrote it.
 ---@param replicaset_id string
 ---@param instance_id string

@@ -1,5 +1,7 @@
 -- Constants that applications and other packages read.
 
+require('vshard.release_check').before('vshard.consts')
+
 local native = require('vshard.native')
 
 ---@type table<string, string>

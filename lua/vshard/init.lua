@@ -1,9 +1,13 @@
 -- Sharding for Tarantool. Outside Tarantool there is no storage, and the rest works.
 
+local release_check = require('vshard.release_check')
+
+release_check.before('vshard')
+
 local consts = require('vshard.consts')
 local host = require('vshard.host')
 
-return {
+return release_check.after({
     _VERSION = consts.VERSION,
     NULL = host.NULL,
     consts = consts,
@@ -13,4 +17,4 @@ return {
     rebalancer = require('vshard.rebalancer'),
     router = require('vshard.router'),
     storage = host.is_tarantool and require('vshard.storage') or nil,
-}
+})

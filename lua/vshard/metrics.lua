@@ -59,8 +59,8 @@ local function by_replicaset(value_of)
 end
 
 for _, counter in ipairs({
-    { 'calls', 'Routed calls that have ended.' },
-    { 'errors', 'Routed calls that returned an error.' },
+    { 'calls', 'Calls that have ended.' },
+    { 'errors', 'Calls that returned an error.' },
     { 'retries', 'Attempts that were made again.' },
     { 'master_changes', 'Times that another instance became the master.' },
 }) do
@@ -70,7 +70,7 @@ for _, counter in ipairs({
     define(('router_%s_total'):format(counter[1]), 'counter', counter[2], read)
 end
 
-define('router_call_seconds', 'histogram', 'Durations of routed calls.', function(emit)
+define('router_call_seconds', 'histogram', 'Durations of calls.', function(emit)
     each_replicaset(function(replicaset, labels)
         local within = 0
         for i, count in ipairs(replicaset.stats.latency) do

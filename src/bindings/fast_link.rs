@@ -8,11 +8,12 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use mlua::{LightUserData, Result};
+use rmp::Marker;
 
 use super::Exports;
 use super::link::delivery_code;
-use crate::iproto::key;
 use crate::iproto::request::Request;
+use crate::iproto::{key, scan};
 use crate::runtime::link::{Delivery, Link, Progress};
 
 /// Bytes in the link's inbox. They hold until the link is next filled.
@@ -65,11 +66,11 @@ impl Parcel {
             Some([0xc3]) => Shape::True,
             Some([0xc2]) => Shape::False,
             Some(mut integer @ [0x00..=0x7f | 0xcc..=0xce, ..]) => {
-                self.number = crate::iproto::scan::unsigned(&mut integer).unwrap_or(0) as f64;
+                self.number = scan::unsigned(&mut integer).unwrap_or(0) as f64;
                 Shape::Number
             }
             Some(mut text @ [0xa0..=0xbf | 0xd9..=0xdb, ..]) => {
-                self.result = crate::iproto::scan::string(&mut text).unwrap_or_default().into();
+                self.result = scan::string(&mut text).unwrap_or_default().into();
                 Shape::String
             }
             Some(encoded) => {
@@ -151,9 +152,26 @@ unsafe extern "C" fn bucket_id(key: *const u8, size: u32, bucket_count: u32) -> 
     crate::bucket::id_of(unsafe { std::slice::from_raw_parts(key, size as usize) }, bucket_count)
 }
 
+/// Tells what the bytes begin with: a tuple, by the id of its format, or one of these.
+unsafe extern "C" fn peek(start: *const u8, size: u32) -> i32 {
+    const ARRAY: i32 = -1;
+    const MAP: i32 = -2;
+    const OTHER: i32 = -3;
+    // SAFETY: Lua passes the rest of a reply's data, which is never null.
+    let bytes = unsafe { std::slice::from_raw_parts(start, size as usize) };
+    match bytes.first().copied().map(Marker::from_u8) {
+        Some(Marker::FixArray(_) | Marker::Array16 | Marker::Array32) => ARRAY,
+        Some(Marker::FixMap(_) | Marker::Map16 | Marker::Map32) => MAP,
+        _ => scan::tuple_payload(bytes)
+            .and_then(|mut payload| scan::unsigned(&mut payload)?.try_into().ok())
+            .unwrap_or(OTHER),
+    }
+}
+
 pub fn export(exports: &Exports) -> Result<()> {
     let functions = [
         ("bucket_id", bucket_id as *mut c_void),
+        ("peek", peek as *mut c_void),
         ("send", send as *mut c_void),
         ("flush", flush as *mut c_void),
         ("fill", fill as *mut c_void),

@@ -65,6 +65,7 @@ impl UserData for Link {
             }
         });
         methods.add_method("needs_flush", |_, this, ()| Ok(this.0.borrow().needs_flush()));
+        methods.add_method("schema_version", |_, this, ()| Ok(this.0.borrow().schema_version()));
         methods.add_method("flush", |_, this, ()| Ok(this.0.borrow_mut().flush() as i32));
         methods.add_method("fill", |_, this, ()| Ok(this.0.borrow_mut().fill() as i32));
         methods.add_method("deliver", |lua, this, ()| {

@@ -1,8 +1,9 @@
 //! Lua values to MessagePack and back, for hosts that have no codec of their own.
-//! docs/plain-lua.md has the mapping.
+//! docs/plain-lua.md has the mapping. Also the single values that no host's codec can write.
 
-use mlua::{Lua, LuaString, Result, Table, Value};
+use mlua::{ExternalResult, Lua, LuaString, Result, Table, Value};
 use rmp::encode;
+use rmpv::ValueRef;
 
 use super::Exports;
 use crate::iproto::scan;
@@ -18,7 +19,8 @@ struct Codec {
     extension_mt: Table,
     /// For `{bytes = string}`: one encoded value, for an integer that a Lua number cannot hold.
     encoded_mt: Table,
-    /// Turns encoded bytes of such an integer into the host's best value for it.
+    /// Gives the host's best value for such an integer, from its MessagePack, its eight bytes in
+    /// this machine's order, and whether it is negative.
     lift: mlua::Function,
     /// Turns a value of a foreign type into one that can be encoded, or nil.
     lower: mlua::Function,
@@ -76,9 +78,8 @@ impl Codec {
         if metatable.as_ref() == Some(&self.extension_mt) {
             let data = table.raw_get::<LuaString>("data").map_err(refusal)?.as_bytes();
             let kind = table.raw_get("type").map_err(refusal)?;
-            encode::write_ext_meta(out, data.len() as u32, kind).map_err(refusal)?;
-            out.extend_from_slice(&data);
-            return Ok(());
+            return rmpv::encode::write_value_ref(out, &ValueRef::Ext(kind, &data))
+                .map_err(refusal);
         }
         let hint = metatable.and_then(|mt| mt.raw_get::<String>("__serialize").ok());
         let (mut size, mut last, mut is_list) = (0, 0, true);
@@ -111,7 +112,6 @@ impl Codec {
     }
 
     fn read(&self, lua: &Lua, input: &mut &[u8]) -> Result<Value> {
-        use rmpv::ValueRef;
         let start = *input;
         if let Ok(length) = rmp::decode::read_array_len(input) {
             let table = lua.create_table_with_capacity(length as usize, 0)?;
@@ -137,7 +137,12 @@ impl Codec {
             ValueRef::Boolean(flag) => Value::Boolean(flag),
             ValueRef::Integer(integer) => match integer.as_i64().filter(|n| exact.contains(n)) {
                 Some(integer) => Value::Integer(integer),
-                None => self.lift.call(lua.create_string(&start[..start.len() - input.len()])?)?,
+                None => {
+                    let encoded = lua.create_string(&start[..start.len() - input.len()])?;
+                    let bits = integer.as_u64().or(integer.as_i64().map(i64::cast_unsigned));
+                    let bits = lua.create_string(bits.unwrap_or_default().to_ne_bytes())?;
+                    self.lift.call((encoded, bits, !integer.is_u64()))?
+                }
             },
             ValueRef::F32(number) => Value::Number(number.into()),
             ValueRef::F64(number) => Value::Number(number),
@@ -173,7 +178,35 @@ impl mlua::UserData for Codec {
     }
 }
 
+fn encode_extension(lua: &Lua, (kind, data): (i8, LuaString)) -> Result<LuaString> {
+    let mut out = Vec::new();
+    rmpv::encode::write_value_ref(&mut out, &ValueRef::Ext(kind, &data.as_bytes()))
+        .into_lua_err()?;
+    lua.create_string(out)
+}
+
+/// An integer in its longest form, from its digits, which may end as LuaJIT's do: `-1LL`, `1ULL`.
+fn encode_int64(lua: &Lua, text: String) -> Result<LuaString> {
+    let (digits, mut out) = (text.trim_end_matches(['U', 'L']), Vec::new());
+    match digits.parse() {
+        Ok(unsigned) => encode::write_u64(&mut out, unsigned),
+        Err(_) => encode::write_i64(&mut out, digits.parse().into_lua_err()?),
+    }
+    .into_lua_err()?;
+    lua.create_string(out)
+}
+
 pub fn export(exports: &Exports) -> Result<()> {
+    exports.function("encode_extension", encode_extension)?;
+    exports.function("encode_int64", encode_int64)?;
+    exports.function("integer_digits", |_, bytes: LuaString| {
+        let integer = rmp::decode::read_int::<i128, _>(&mut &*bytes.as_bytes());
+        Ok(integer.ok().map(|integer| integer.to_string()))
+    })?;
+    exports.function("uuid_text", |_, bytes: LuaString| {
+        Ok(uuid::Uuid::from_slice(&bytes.as_bytes()).ok().map(|uuid| uuid.to_string()))
+    })?;
+    exports.function("hash", |_, key: LuaString| Ok(crate::bucket::hash(&key.as_bytes())))?;
     exports.table.set("NULL", Value::NULL)?;
     exports.function("codec", |_, host: Table| {
         Ok(Codec {

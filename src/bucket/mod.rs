@@ -8,9 +8,14 @@ pub mod transfer;
 /// From 1 to the cluster's `bucket_count`.
 pub type BucketId = u32;
 
-/// The bucket of a key's bytes: CRC-32C with no final inversion, modulo the count, plus one.
+/// CRC-32C with no final inversion.
+pub fn hash(key: &[u8]) -> u32 {
+    !crc32c::crc32c(key)
+}
+
+/// The bucket of a key's bytes: their hash modulo the count, plus one.
 pub fn id_of(key: &[u8], bucket_count: u32) -> BucketId {
-    !crc32c::crc32c(key) % bucket_count.max(1) + 1
+    hash(key) % bucket_count.max(1) + 1
 }
 
 #[cfg(test)]

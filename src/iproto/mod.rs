@@ -24,6 +24,7 @@ pub mod kind {
 pub mod key {
     pub const TYPE: u8 = 0x00;
     pub const SYNC: u8 = 0x01;
+    pub const SCHEMA_VERSION: u8 = 0x05;
     pub const TUPLE: u8 = 0x21;
     pub const FUNCTION_NAME: u8 = 0x22;
     pub const USER_NAME: u8 = 0x23;

@@ -7,6 +7,8 @@ use super::{ProtocolError, key, kind, scan};
 pub struct Reply<'a> {
     pub kind: u64,
     pub sync: u64,
+    /// 0 if the server gave none.
+    pub schema_version: u64,
     pub body: &'a [u8],
     /// The array of returned values.
     pub data: &'a [u8],
@@ -22,6 +24,7 @@ impl<'a> Reply<'a> {
             match u8::try_from(scan::unsigned(input)?) {
                 Ok(key::TYPE) => reply.kind = scan::unsigned(input)?,
                 Ok(key::SYNC) => reply.sync = scan::unsigned(input)?,
+                Ok(key::SCHEMA_VERSION) => reply.schema_version = scan::unsigned(input)?,
                 _ => _ = scan::value(input)?,
             }
         }

@@ -54,17 +54,17 @@ pub fn value<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(&start[..start.len() - input.len()])
 }
 
-/// The row in a tuple extension, which holds a format's id and then the row. Anything else is
-/// returned as it is.
-pub fn unwrap_tuple(encoded: &[u8]) -> &[u8] {
+/// What follows the header of the tuple extension that `input` begins with: a format's id, and
+/// then the row.
+pub fn tuple_payload(mut input: &[u8]) -> Option<&[u8]> {
     const TUPLE_EXTENSION: i8 = 7;
-    let mut payload = encoded;
-    match rmp::decode::read_ext_meta(&mut payload) {
-        Ok(meta) if meta.typeid == TUPLE_EXTENSION => {
-            value(&mut payload).and_then(|_format| value(&mut payload)).unwrap_or_default()
-        }
-        _ => encoded,
-    }
+    (rmp::decode::read_ext_meta(&mut input).ok()?.typeid == TUPLE_EXTENSION).then_some(input)
+}
+
+/// The row in a tuple extension. Anything else is returned as it is.
+pub fn unwrap_tuple(encoded: &[u8]) -> &[u8] {
+    let Some(mut payload) = tuple_payload(encoded) else { return encoded };
+    value(&mut payload).and_then(|_format| value(&mut payload)).unwrap_or_default()
 }
 
 /// Moves one whole value from `input` to `out`, with an array in place of each tuple extension.

@@ -10,6 +10,15 @@ use crate::config::InstanceId;
 pub struct Trouble {
     pub kind: TroubleKind,
     pub text: String,
+    /// Present if the instance lacks the name that the config gives it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wrong_name: Option<WrongName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct WrongName {
+    /// Absent if it has none.
+    pub found: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -31,7 +40,7 @@ pub enum TroubleKind {
 
 impl Trouble {
     pub fn new(kind: TroubleKind, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into() }
+        Self { kind, text: text.into(), wrong_name: None }
     }
 }
 

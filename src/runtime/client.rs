@@ -15,7 +15,7 @@ use crate::iproto::reply::{Inbox, Reply};
 use crate::iproto::request::Request;
 use crate::iproto::{ProtocolError, feature, key, kind, scan};
 use crate::limits;
-use crate::routing::view::{Trouble, TroubleKind};
+use crate::routing::view::{Trouble, TroubleKind, WrongName};
 use crate::text::excerpt;
 
 /// The storage function behind which all sub-commands live.
@@ -99,7 +99,9 @@ pub fn check_name(endpoint: &Endpoint, found: Option<&str>) -> Result<(), Troubl
     if found == Some(expected) || found.is_none() && endpoint.uuid.is_some() {
         return Ok(());
     }
-    Err(mismatch(&excerpt(expected, 80), &excerpt(found.unwrap_or("no name"), 80)))
+    let found = found.map(|name| excerpt(name, 80));
+    let trouble = mismatch(&excerpt(expected, 80), found.as_deref().unwrap_or("no name"));
+    Err(Trouble { wrong_name: Some(WrongName { found }), ..trouble })
 }
 
 fn mismatch(expected: &str, found: &str) -> Trouble {

@@ -14,13 +14,20 @@ use super::mailbox::{Mailbox, News, Opened};
 use super::monitor::connect_timeout;
 use super::replicaset::{Controls, Spec, Watch};
 use super::survey::survey;
-use crate::config::{Config, ReplicasetId};
+use crate::config::{Config, Endpoint, ReplicasetId};
 use crate::routing::view::ReplicasetView;
 
 struct Running {
     spec: Spec,
     controls: Arc<Controls>,
     task: AbortHandle,
+}
+
+/// What the host has asked for under a ticket.
+#[derive(Clone)]
+enum Errand {
+    Connect(Endpoint),
+    Survey(Duration),
 }
 
 pub struct Cluster {
@@ -30,6 +37,8 @@ pub struct Cluster {
     mailbox: Arc<Mailbox>,
     watches: BTreeMap<ReplicasetId, Running>,
     connecting: JoinSet<()>,
+    /// By ticket, until the host takes the outcome.
+    errands: BTreeMap<u64, Errand>,
     last_serial: u64,
     pid: u32,
 }
@@ -43,6 +52,7 @@ impl Cluster {
             mailbox: Arc::new(Mailbox::new()?),
             watches: BTreeMap::new(),
             connecting: JoinSet::new(),
+            errands: BTreeMap::new(),
             last_serial: 0,
             pid: std::process::id(),
         })
@@ -56,19 +66,27 @@ impl Cluster {
     pub fn take_news(&mut self) -> io::Result<News> {
         self.survive_fork()?;
         while self.connecting.try_join_next().is_some() {}
-        Ok(self.mailbox.take())
+        let news = self.mailbox.take();
+        let connections = news.connections.iter().map(|(ticket, _)| ticket);
+        for ticket in connections.chain(news.statuses.iter().map(|(ticket, _)| ticket)) {
+            self.errands.remove(ticket);
+        }
+        Ok(news)
     }
 
-    /// After a fork the tasks belong to a thread that is gone.
+    /// After a fork the tasks belong to a thread that is gone, so each begins again.
     fn survive_fork(&mut self) -> io::Result<()> {
         if std::mem::replace(&mut self.pid, std::process::id()) == self.pid {
             return Ok(());
         }
         std::mem::forget(std::mem::take(&mut self.connecting));
+        let mailbox = Arc::new(self.mailbox.after_fork());
+        std::mem::forget(std::mem::replace(&mut self.mailbox, mailbox));
         let orphans = std::mem::take(&mut self.watches);
         let ids: Vec<_> = orphans.keys().cloned().collect();
         std::mem::forget(orphans);
-        ids.iter().try_for_each(|id| self.watch(id))
+        ids.iter().try_for_each(|id| self.watch(id))?;
+        self.errands.clone().into_iter().try_for_each(|(ticket, errand)| self.run(ticket, errand))
     }
 
     /// Watches follow at once. Returns the instances, by replicaset, that are no longer reached
@@ -92,6 +110,7 @@ impl Cluster {
 
     /// Starts watching a replicaset, or brings its watch in line with the config.
     pub fn watch(&mut self, id: &ReplicasetId) -> io::Result<()> {
+        self.survive_fork()?;
         let Some(replicaset) = self.config.sharding.get(id) else {
             self.unwatch(id);
             return Ok(());
@@ -158,45 +177,55 @@ impl Cluster {
 
     /// Opens a connection for the host. It arrives in the news under the returned ticket.
     pub fn connect(&mut self, replicaset: &str, instance: &str) -> io::Result<u64> {
-        self.survive_fork()?;
         let found = self.config.sharding.get(replicaset).and_then(|r| r.instances.get(instance));
         let endpoint = found.ok_or(io::Error::other("is not in the config"))?.endpoint.clone();
-        self.last_serial += 1;
-        let (ticket, timeout) = (self.last_serial, connect_timeout(&self.config.failover));
-        let (features, mailbox) = (self.features.clone(), self.mailbox.clone());
-        let connecting = async move {
-            let client = within(timeout, Client::connect_verified(&endpoint, &features)).await;
-            let opened = client.and_then(|client| {
-                let Client { has_watchers, takes_tuples, .. } = client;
-                Ok(Opened { has_watchers, takes_tuples, socket: client.into_socket()? })
-            });
-            mailbox.post_connection(ticket, opened);
-        };
-        self.connecting.spawn_on(connecting, &super::handle()?);
-        Ok(ticket)
+        self.take_on(Errand::Connect(endpoint))
     }
 
     /// Surveys the cluster. Its status arrives in the news under the returned ticket.
     pub fn survey(&mut self, timeout: Duration) -> io::Result<u64> {
+        self.take_on(Errand::Survey(timeout))
+    }
+
+    fn take_on(&mut self, errand: Errand) -> io::Result<u64> {
         self.survive_fork()?;
         self.last_serial += 1;
-        let (ticket, config, mailbox) =
-            (self.last_serial, self.config.clone(), self.mailbox.clone());
-        let surveying = async move {
-            let survey = survey(&config, timeout).await;
-            mailbox.post_status(ticket, crate::status::assess(&config, &survey));
+        self.run(self.last_serial, errand.clone())?;
+        self.errands.insert(self.last_serial, errand);
+        Ok(self.last_serial)
+    }
+
+    fn run(&mut self, ticket: u64, errand: Errand) -> io::Result<()> {
+        let (config, features) = (self.config.clone(), self.features.clone());
+        let mailbox = self.mailbox.clone();
+        let work = async move {
+            match errand {
+                Errand::Connect(endpoint) => {
+                    let connecting = Client::connect_verified(&endpoint, &features);
+                    let client = within(connect_timeout(&config.failover), connecting).await;
+                    let opened = client.and_then(|client| {
+                        let Client { has_watchers, takes_tuples, .. } = client;
+                        Ok(Opened { has_watchers, takes_tuples, socket: client.into_socket()? })
+                    });
+                    mailbox.post_connection(ticket, opened);
+                }
+                Errand::Survey(timeout) => {
+                    let survey = survey(&config, timeout).await;
+                    mailbox.post_status(ticket, crate::status::assess(&config, &survey));
+                }
+            }
         };
-        self.connecting.spawn_on(surveying, &super::handle()?);
-        Ok(ticket)
+        self.connecting.spawn_on(work, &super::handle()?);
+        Ok(())
     }
 
     /// Ends every task, and wakes whoever waits on the descriptor.
     pub fn stop(&mut self) {
+        self.errands.clear();
         if self.pid != std::process::id() {
-            std::mem::forget((
-                std::mem::take(&mut self.watches),
-                std::mem::take(&mut self.connecting),
-            ));
+            std::mem::forget(std::mem::take(&mut self.watches));
+            // With nothing left to begin again, it cannot fail.
+            _ = self.survive_fork();
         }
         while let Some(id) = self.watches.keys().next().cloned() {
             self.unwatch(&id);

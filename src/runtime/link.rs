@@ -53,6 +53,7 @@ pub struct Link {
     /// Replies in the last read. Their callers are about to call again.
     delivered: u32,
     is_blocked: bool,
+    schema_version: u64,
     failure: Option<String>,
 }
 
@@ -66,6 +67,7 @@ impl Default for Link {
             unflushed_bytes: 0,
             delivered: 0,
             is_blocked: true,
+            schema_version: 0,
             failure: None,
         }
     }
@@ -165,6 +167,7 @@ impl Link {
             }
             return if is_stopping { Delivery::Shutdown } else { Delivery::Dropped };
         }
+        self.schema_version = reply.schema_version;
         let Some(slot) = self.pipeline.find(reply.sync) else { return Delivery::Dropped };
         self.delivered = self.delivered.saturating_add(1);
         let is_shallow = scan::is_shallow(reply.body);
@@ -181,6 +184,11 @@ impl Link {
 
     pub fn pipeline(&mut self) -> &mut Pipeline {
         &mut self.pipeline
+    }
+
+    /// The server's, as of its last reply. 0 if there has been none.
+    pub fn schema_version(&self) -> u64 {
+        self.schema_version
     }
 
     /// Why the link broke, to follow the instance's name in a sentence.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::lock;
 use super::socket::Socket;
@@ -41,15 +41,23 @@ struct Contents {
 
 pub struct Mailbox {
     contents: Mutex<Contents>,
-    bell: UnixStream,
-    ear: UnixStream,
+    bell: Arc<UnixStream>,
+    ear: Arc<UnixStream>,
 }
 
 impl Mailbox {
     pub fn new() -> io::Result<Self> {
         let (bell, ear) = UnixStream::pair()?;
         ear.set_nonblocking(true)?;
-        Ok(Self { contents: Mutex::default(), bell, ear })
+        Ok(Self { contents: Mutex::default(), bell: bell.into(), ear: ear.into() })
+    }
+
+    /// An empty one with the same descriptor. This one's lock may be held by a thread that the
+    /// fork has left behind.
+    pub fn after_fork(&self) -> Self {
+        // At most one byte is there.
+        _ = (&*self.ear).read(&mut [0]);
+        Self { contents: Mutex::default(), bell: self.bell.clone(), ear: self.ear.clone() }
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -60,7 +68,7 @@ impl Mailbox {
     fn post(&self, change: impl FnOnce(&mut Contents) -> bool) {
         let mut contents = lock(&self.contents);
         if change(&mut contents) && !contents.has_rung {
-            contents.has_rung = (&self.bell).write(&[1]).is_ok();
+            contents.has_rung = (&*self.bell).write(&[1]).is_ok();
         }
     }
 
@@ -116,7 +124,7 @@ impl Mailbox {
         let mut contents = lock(&self.contents);
         if std::mem::take(&mut contents.has_rung) {
             // One byte was written, and the socket pair cannot fail while both ends are here.
-            _ = (&self.ear).read(&mut [0]);
+            _ = (&*self.ear).read(&mut [0]);
         }
         std::mem::take(&mut contents.news)
     }

@@ -18,12 +18,13 @@ local function pick_reader(replicaset, request)
     if request.prefers_master and master and not master.view.trouble and not tried[master] then
         return master
     end
-    local healthy = replicaset.healthy_readers
+    local healthy, turns = replicaset.healthy_readers, replicaset.turns
+    local kind = request.prefers_replica and 'replica' or 'any'
     for rank = 1, healthy do
         local index = rank
         if request.is_balanced then
-            replicaset.turn = replicaset.turn % healthy + 1
-            index = replicaset.turn
+            index = turns[kind] % healthy + 1
+            turns[kind] = index
         end
         local reader = readers[index]
         local is_wanted = not (request.prefers_replica and reader == master)
@@ -96,7 +97,7 @@ end
 function choice.link(replicaset, request)
     replicaset:demand()
     local must_not_wait = request.opts and request.opts.is_async
-    local reader, patience, has_hurried
+    local reader, patience, has_hurried, has_waited
     while true do
         local instance = request.instance
         if not instance and request.is_write then
@@ -120,6 +121,8 @@ function choice.link(replicaset, request)
         if link and (link.state == 'open' or must_not_wait) then
             return link
         end
+        -- A wrong name is believed once the instance has had a moment to show another.
+        local misnamed = not link and (instance or replicaset):misnamed()
         if not link and not has_hurried then
             has_hurried = true
             replicaset:hurry()
@@ -132,9 +135,14 @@ function choice.link(replicaset, request)
             pause = math.max(patience - host.clock(), 0)
         end
         local gives_up = must_not_wait or is_hopeless(replicaset, request, instance)
-        if gives_up or not replicaset:wait(request.deadline, pause) then
-            return nil, outage(replicaset, request, instance)
+        if
+            gives_up
+            or (misnamed and has_waited)
+            or not replicaset:wait(request.deadline, pause)
+        then
+            return nil, misnamed or outage(replicaset, request, instance)
         end
+        has_waited = true
     end
 end
 

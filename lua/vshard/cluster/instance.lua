@@ -2,6 +2,7 @@
 
 local Link = require('vshard.cluster.link')
 local consts = require('vshard.consts')
+local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
 
@@ -13,7 +14,7 @@ local REOPEN_PAUSE = 0.05
 ---@field is_master? boolean
 ---@field is_ours? boolean
 ---@field is_lagging? boolean
----@field trouble? { kind: string, text: string }
+---@field trouble? { kind: string, text: string, wrong_name: { found: string? }? }
 ---@field bucket_count? integer
 ---@field highest_bucket? integer
 
@@ -26,7 +27,7 @@ local REOPEN_PAUSE = 0.05
 ---@field link? vshard.Link Open or connecting.
 ---@field link_error? string Why the last one ended.
 ---@field network_timeout number The default timeout of a direct write.
----@field net_box? any A `net.box` connection, if someone has asked for one.
+---@field net_box? vshard.NetBox A `net.box` connection, if someone has asked for one.
 ---@field is_removed? boolean
 ---@field private reopen_at number
 local Instance = require('vshard.reload').class('Instance')
@@ -57,6 +58,13 @@ function Instance:is_down()
     return self.view.trouble ~= nil and not self.view.is_connected
 end
 
+---The error for an instance that lacks the name which the config gives it.
+---@return vshard.Error?
+function Instance:misnamed()
+    local wrong = self.view.trouble and self.view.trouble.wrong_name
+    return wrong and errors.new('INSTANCE_NAME_MISMATCH', self.id, wrong.found)
+end
+
 ---The instance and its state, as a sentence.
 ---@return string
 function Instance:describe()
@@ -82,8 +90,11 @@ end
 
 ---@param view vshard.InstanceView
 function Instance:update(view)
-    local old = self.view.trouble
+    local old, was_connected = self.view.trouble, self.view.is_connected
     self.view = view
+    if self.net_box and view.is_connected and not was_connected then
+        self.net_box:refresh()
+    end
     if view.trouble and (not old or old.text ~= view.trouble.text) then
         log.warn('instance %s %s', self.label, view.trouble.text)
     elseif old and not view.trouble and view.is_connected then
@@ -123,16 +134,23 @@ function Instance:forget_link(link, reason)
     end
 end
 
+function Instance:close_net_box()
+    local net_box = self.net_box
+    if net_box then
+        -- Whoever holds an object of a removed instance finds its connection closed, not nil.
+        self.net_box = self.is_removed and net_box or nil
+        net_box:close()
+    end
+end
+
 ---Gives up the connections.
 function Instance:disconnect()
-    local link, net_box = self.link, self.net_box
-    self.link, self.net_box, self.view = nil, nil, {}
+    local link = self.link
+    self.link, self.view = nil, {}
     if link then
         link:retire()
     end
-    if net_box then
-        host.spawn('vshard.disconnect', pcall, net_box.close, net_box)
-    end
+    self:close_net_box()
 end
 
 return Instance

@@ -159,6 +159,10 @@ function Link:read_replies()
         if not is_sound then
             return
         end
+        local net_box = self.instance.net_box
+        if net_box then
+            net_box:note_schema(self.native:schema_version())
+        end
         self:close_if_drained()
     end
 end

@@ -23,7 +23,7 @@ local RECONNECT_PAUSE = 0.05
 ---@field reader? vshard.Instance The first reader, or while there is none the last that was.
 ---@field write_link vshard.Link|false The open link to the master.
 ---@field read_link vshard.Link|false The open link to the first reader.
----@field turn integer Rotates balanced reads.
+---@field turns { any: integer, replica: integer } Rotate each kind of balanced read.
 ---@field bucket_count integer Buckets that a router has routes to here.
 ---@field stats vshard.Stats
 ---@field changed vshard.Cond Broadcast on any news of its instances and links.
@@ -31,6 +31,7 @@ local RECONNECT_PAUSE = 0.05
 ---@field is_removed? boolean
 ---@field used_at number
 ---@field private last_master? vshard.Instance
+---@field private has_resigned? boolean That one has since said that it is not master.
 ---@field private reconnected_at number
 local Replicaset = require('vshard.reload').class('Replicaset')
 
@@ -47,7 +48,7 @@ function Replicaset.new(cluster, id)
         healthy_readers = 0,
         write_link = false,
         read_link = false,
-        turn = 0,
+        turns = { any = 0, replica = 0 },
         bucket_count = 0,
         stats = stats.new(),
         changed = host.cond(),
@@ -76,7 +77,7 @@ function Replicaset:set_master(master)
         if self.last_master and self.last_master.id ~= master.id then
             counters.master_changes = counters.master_changes + 1
         end
-        self.last_master = master
+        self.last_master, self.has_resigned = master, false
     else
         counters.masterless_since = host.clock()
     end
@@ -136,7 +137,19 @@ function Replicaset:update(view)
     self.rivals, self.readers = instances_of(view.rivals), instances_of(view.readers)
     self.healthy_readers, self.best_reader = view.healthy_readers, self.instances[view.best_reader]
     self:set_master(self.instances[view.master])
+    local last = self.last_master and self.last_master.view
+    if last and last.is_connected and not last.trouble then
+        self.has_resigned = not last.is_master
+    end
     self:refresh()
+end
+
+---The master; or while there is none, the last one if it is back but cannot yet tell its role.
+---@return vshard.Instance?
+function Replicaset:presumed_master()
+    local last = self.last_master
+    local is_starting = last and last.view.is_connected and last.view.trouble
+    return self.master or (self.is_auto and is_starting and not self.has_resigned and last) or nil
 end
 
 ---@param instance? vshard.Instance
@@ -188,7 +201,8 @@ end
 function Replicaset:hurry()
     local should_reconnect = host.clock() > self.reconnected_at + RECONNECT_PAUSE
     for _, instance in pairs(self.instances) do
-        if instance:is_down() and instance.view.trouble.kind ~= 'unreachable' then
+        local trouble = instance:is_down() and instance.view.trouble
+        if trouble and trouble.kind ~= 'unreachable' and not trouble.wrong_name then
             should_reconnect = false
         end
     end
@@ -229,6 +243,19 @@ function Replicaset:describe()
     end
     table.sort(states)
     return #states > 0 and table.concat(states, '; ') or 'it has no instances'
+end
+
+---The error of one instance, if every one has the wrong name.
+---@return vshard.Error?
+function Replicaset:misnamed()
+    local err
+    for _, instance in pairs(self.instances) do
+        err = instance:misnamed()
+        if not err then
+            break
+        end
+    end
+    return err
 end
 
 ---@return vshard.Error

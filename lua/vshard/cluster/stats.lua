@@ -8,7 +8,7 @@ local FIRST_BOUND = 0.00025
 local BOUND_COUNT = 16
 
 ---@class vshard.Stats
----@field calls integer Routed calls that have ended.
+---@field calls integer Users' calls that have ended.
 ---@field errors integer Those of them that returned an error.
 ---@field retries integer
 ---@field latency integer[] Calls by the first of `BOUNDS` that they were within, then the rest.
@@ -46,13 +46,17 @@ end
 ---It reads the clock itself: its caller has just been woken, and may not be compiled.
 ---@param counters vshard.Stats
 ---@param started number
-function stats.count_call(counters, started)
+---@param has_failed? boolean
+function stats.count_call(counters, started, has_failed)
     local seconds = clock() - started
     local index = min(ceil(log(max(seconds * (1 / FIRST_BOUND), 1), 2)), BOUND_COUNT) + 1
     local latency = counters.latency
     latency[index] = latency[index] + 1
     counters.calls = counters.calls + 1
     counters.latency_sum = counters.latency_sum + seconds
+    if has_failed then
+        counters.errors = counters.errors + 1
+    end
 end
 
 return stats

@@ -1,13 +1,24 @@
 -- `replica.conn`: a real `net.box` connection, for packages that read a storage's schema from it.
--- The module's own calls do not use it, so it is opened only when someone asks.
+-- The module's own calls do not use it, so it is opened only when someone asks. `net.box` learns of
+-- a new schema only from a reply, so the connection is pinged.
 
 local host = require('vshard.host')
 
 local RECONNECT_AFTER = 0.5
--- Callers read `conn.space` at once, so the first access waits this long for the schema.
+-- Callers read `conn.space` at once, so they wait this long for a schema that is on its way.
 local SCHEMA_TIMEOUT = 2
+local SETTLED = { active = true, error = true, error_reconnect = true, closed = true }
 
-local net_box = {}
+---@class vshard.NetBox
+---@field conn any
+---@field private instance vshard.Instance
+---@field private fetches_schema boolean
+---@field private version? integer The schema's, as a link last heard it.
+---@field private due_until number Until then, callers wait for the round that has been asked for.
+---@field private asked integer Rounds that have been asked for.
+---@field private served integer
+---@field private changed vshard.Cond
+local NetBox = require('vshard.reload').class('NetBox')
 
 ---A router may run with `box` not configured, and then `box.is_in_txn` cannot be read.
 ---@return boolean
@@ -15,34 +26,130 @@ local function is_in_transaction()
     return type(box.cfg) ~= 'function' and box.is_in_txn()
 end
 
----Nil outside Tarantool.
----@param instance vshard.Instance
----@return any
-function net_box.connection(instance)
-    if not host.is_tarantool or instance.is_removed then
-        return nil
+---Also if its fiber has been cancelled, as Cartridge does when it reloads roles.
+---@return boolean
+function NetBox:has_ended()
+    local state, worker = self.conn.state, self.conn._fiber
+    return state == 'closed' or state == 'error' or (worker ~= nil and worker:status() == 'dead')
+end
+
+---Has the connection brought up to date now.
+function NetBox:refresh()
+    self.asked, self.due_until = self.asked + 1, host.clock() + SCHEMA_TIMEOUT
+    self.changed:broadcast()
+end
+
+---@param version integer From a reply on the instance's link.
+function NetBox:note_schema(version)
+    local is_news = version ~= self.version and version ~= self.conn.schema_version
+    self.version = version
+    if is_news and version ~= 0 and self.fetches_schema then
+        self:refresh()
     end
-    local conn = instance.net_box
-    if not conn or conn.state == 'closed' or conn.state == 'error' then
-        local config, uri = instance.replicaset.cluster.config, instance.options.uri
-        local password = config.native:password(instance.replicaset.id, instance.id)
+end
+
+---@private
+function NetBox:follow()
+    local conn, instance = self.conn, self.instance
+    while not self:has_ended() do
+        local round = self.asked
+        if conn.state == 'error_reconnect' and instance.view.is_connected then
+            conn:wait_connected(SCHEMA_TIMEOUT)
+        elseif conn.state == 'active' and self.fetches_schema then
+            conn:ping({ timeout = SCHEMA_TIMEOUT })
+        end
+        conn:wait_state(SETTLED, SCHEMA_TIMEOUT)
+        self.served = round
+        self.changed:broadcast()
+        if self.asked == round then
+            local interval = instance.replicaset.cluster.config.options.failover.interval
+            self.changed:wait(math.min(interval, host.FOREVER))
+        end
+        host.check_cancelled()
+    end
+end
+
+---@private
+function NetBox:await_schema()
+    local round, deadline = self.asked, self.due_until
+    while self.served < round and host.clock() < deadline and not self:has_ended() do
+        if self.instance:is_down() or is_in_transaction() then
+            return
+        end
+        self.changed:wait(deadline - host.clock())
+        host.check_cancelled()
+    end
+end
+
+function NetBox:close()
+    host.spawn('vshard.disconnect', function()
+        pcall(self.conn.close, self.conn)
+        self.changed:broadcast()
+    end)
+end
+
+---@private
+---@param instance vshard.Instance
+---@return vshard.NetBox
+function NetBox.open(instance)
+    local config, uri = instance.replicaset.cluster.config, instance.options.uri
+    local password = config.native:password(instance.replicaset.id, instance.id)
+    local self = setmetatable({
+        instance = instance,
+        fetches_schema = config.options.connection_fetch_schema,
         conn = require('net.box').connect(uri.address, {
             user = uri.login,
             password = password or uri.login and '',
             reconnect_after = RECONNECT_AFTER,
             wait_connected = false,
             fetch_schema = config.options.connection_fetch_schema,
-        })
-        instance.net_box = conn
-    end
-    local is_first_attempt = conn.error == nil and conn.space == nil and conn.state ~= 'active'
-    if is_first_attempt and not instance:is_down() and not is_in_transaction() then
-        conn:wait_state(
-            { active = true, error = true, error_reconnect = true, closed = true },
-            SCHEMA_TIMEOUT
-        )
-    end
-    return conn
+        }),
+        asked = 0,
+        served = 0,
+        changed = host.cond(),
+    }, NetBox)
+    self:refresh()
+    host.spawn('vshard.net_box', function()
+        -- Without its fiber it would fall behind. The next caller gets a new one.
+        pcall(self.follow, self)
+        pcall(self.close, self)
+    end)
+    return self
 end
 
-return net_box
+---The connection to an instance, or to the one that has taken its id in a later config. For an
+---instance that has left the config it is the closed one, if there was any. Nil outside Tarantool.
+---@param instance vshard.Instance
+---@return any
+function NetBox.connection(instance)
+    if not host.is_tarantool then
+        return nil
+    end
+    local cluster = instance.replicaset.cluster
+    if instance.is_removed then
+        local replicaset = cluster.replicasets[instance.replicaset.id]
+        local successor = replicaset and replicaset.instances[instance.id]
+        if not successor then
+            return instance.net_box and instance.net_box.conn
+        end
+        instance = successor
+    end
+    instance.replicaset:demand()
+    local self = instance.net_box
+    local is_as_configured = self
+        and self.fetches_schema == cluster.config.options.connection_fetch_schema
+    if not self or self:has_ended() or not is_as_configured then
+        if self then
+            self:close()
+        end
+        self = NetBox.open(instance)
+        instance.net_box = self
+    end
+    self:await_schema()
+    if instance.is_removed then
+        return NetBox.connection(instance)
+    end
+    return self.conn
+end
+
+return NetBox

@@ -1,13 +1,16 @@
 -- The replicaset and replica objects that `route` and `routeall` give. They are views of the
 -- cluster's own state, made anew by each `cfg`. No password is among the fields that print.
 
+local NetBox = require('vshard.compat.net_box')
 local call = require('vshard.cluster.call')
 local choice = require('vshard.cluster.choice')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local host = require('vshard.host')
-local net_box = require('vshard.compat.net_box')
+local locate_master = require('vshard.compat.locate_master')
 local parallel = require('vshard.parallel')
+local reload = require('vshard.reload')
+local stats = require('vshard.cluster.stats')
 
 local SEARCH_TIMEOUT = 5
 
@@ -28,7 +31,10 @@ local function try(replicaset, request)
     if flaw then
         return nil, errors.make(flaw)
     end
-    return call.perform(replicaset, request)
+    local started = host.clock()
+    local outcome, value = call.perform(replicaset, request)
+    stats.count_call(replicaset.stats, started, not outcome)
+    return outcome, value
 end
 
 ---What a direct call returns: its first three results, or `nil, err`.
@@ -166,24 +172,15 @@ function replicaset_methods.wait_master(replicaset, object, timeout)
     return object.replicas[master.id], math.max(deadline - host.clock(), 0)
 end
 
----Returns whether the master is known, whether it was known before, and the error if not.
----@param replicaset vshard.Replicaset
-function replicaset_methods.locate_master(replicaset)
-    if replicaset.master or not replicaset.is_auto then
-        replicaset:recheck()
-        return true, true
-    end
-    local master, err = replicaset:await_master(host.clock() + consts.CALL_TIMEOUT_MIN)
-    return master ~= nil, false, err
-end
+replicaset_methods.locate_master = locate_master
 
 ---@param replicaset vshard.Replicaset
-function replicaset_methods.connect_master(replicaset, object)
+function replicaset_methods.connect_master(replicaset)
     if not replicaset.master then
         return nil, replicaset:missing_master()
     end
     replicaset.master:connect()
-    return object.master.conn
+    return NetBox.connection(replicaset.master)
 end
 
 replicaset_methods.connect = replicaset_methods.connect_master
@@ -199,7 +196,8 @@ end
 -- Fields that change, or that must not print, are looked up when they are read.
 local replicaset_fields = {
     master = function(replicaset, object)
-        return replicaset.master and object.replicas[replicaset.master.id]
+        local master = replicaset:presumed_master()
+        return master and object.replicas[master.id]
     end,
     replica = function(replicaset, object)
         return replicaset.reader and object.replicas[replicaset.reader.id]
@@ -229,6 +227,16 @@ function replica_methods.is_connected(instance)
     return instance.view.is_connected == true
 end
 
+replica_methods.check_is_connected = replica_methods.is_connected
+
+replica_methods.connect = NetBox.connection
+
+---Lets go of `conn`. The module's own connections stay while the config lists the instance.
+---@param instance vshard.Instance
+function replica_methods.detach_conn(instance)
+    instance:close_net_box()
+end
+
 ---@param instance vshard.Instance
 function replica_methods.safe_uri(instance)
     return instance.options.uri.safe
@@ -238,9 +246,7 @@ local replica_fields = {
     uri = function(instance, _, edition)
         return edition.config:instance_source(instance.replicaset.id, instance.id).uri
     end,
-    conn = function(instance, _, edition)
-        return not edition.is_outdated and net_box.connection(instance) or nil
-    end,
+    conn = NetBox.connection,
     net_timeout = function(instance)
         return instance.network_timeout
     end,
@@ -266,19 +272,23 @@ local function maker(kind, methods, fields)
             return method(binding.target, object, ...)
         end
     end
-    local function index(object, key)
-        local binding = getmetatable(object)
-        if fields[key] then
-            return fields[key](binding.target, object, binding.edition)
-        elseif key == 'is_outdated' then
-            return binding.edition.is_outdated
-        end
-        return checked[key]
-    end
+    -- What applications add to one object's `__index` is there for all, in later configs too.
+    local added = reload.keep('compat.added_to_' .. kind, {})
     return function(object, target, edition, text)
         local function show()
             return (edition.is_outdated and '(outdated) ' or '') .. text()
         end
+        local function look_up(_, key)
+            if fields[key] then
+                return fields[key](target, object, edition)
+            elseif key == 'is_outdated' then
+                return edition.is_outdated
+            elseif added[key] ~= nil then
+                return added[key]
+            end
+            return checked[key]
+        end
+        local index = setmetatable({}, { __index = look_up, __newindex = added })
         return setmetatable(
             object,
             { target = target, edition = edition, __index = index, __tostring = show }

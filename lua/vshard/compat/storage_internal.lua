@@ -1,22 +1,28 @@
 -- `vshard.storage.internal`: the fields that crud, Cartridge and metrics read, as views.
 
 local buckets = require('vshard.storage.bucket.records')
+local current_cfg = require('vshard.compat.current_cfg')
 local make_objects = require('vshard.compat.objects')
 local rebalancer = require('vshard.storage.rebalancer')
 local state = require('vshard.storage.state')
 
----@type { config: vshard.Config?, replicasets: table?, outdate: fun()? }
+---@type { config: vshard.Config?, cfg: table?, replicasets: table?, outdate: fun()? }
 local made = {}
 
----@return table<string, table>
-local function replicasets()
+local function up_to_date()
     if made.config ~= state.config then
         if made.outdate then
             made.outdate()
         end
         made.config, made.replicasets, made.outdate = state.config, make_objects(state.cluster)
+        made.cfg = current_cfg(state.config, false)
     end
-    return made.replicasets
+    return made
+end
+
+---@return table<string, table>
+local function replicasets()
+    return up_to_date().replicasets
 end
 
 -- These are absent before the first `cfg`.
@@ -29,18 +35,16 @@ local views = {
         return replicasets()[state.replicaset.id].replicas[state.instance.id]
     end,
     current_cfg = function()
-        local cfg = {}
-        for key, value in pairs(state.config.options) do
-            cfg[key] = value
-        end
-        cfg.sharding = state.config.source().sharding
-        return cfg
+        return up_to_date().cfg
     end,
     total_bucket_count = function()
         return state.config.options.bucket_count
     end,
     rebalancer_fiber = function()
         return rebalancer.service.fiber
+    end,
+    rebalancer_service = function()
+        return rebalancer.service.fiber and rebalancer.service
     end,
 }
 

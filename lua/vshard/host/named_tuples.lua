@@ -3,26 +3,24 @@
 
 local ffi = require('ffi')
 local msgpack = require('msgpack')
+local native = require('vshard.native')
 
 local decode = msgpack.decode_unchecked
+-- `box.tuple.new` takes no format under `compat.box_tuple_new_vararg = 'old'`. This always does.
+local new_tuple = box.internal.tuple.new
 
-local TUPLE_EXTENSION = 7
+-- These repeat src/bindings/fast_link.rs.
+local peek = ffi.cast('int (*)(const char *, uint32_t)', native.fast_link.peek)
+local ARRAY, MAP = -1, -2
+
 local MOST_CACHED = 256
--- A header is at most this long, and the reply is known to be whole.
-local HEADER_SIZE = 5
-
--- Where an extension's type lies, by its first byte.
-local TYPE_OFFSET = { [0xc7] = 2, [0xc8] = 3, [0xc9] = 5 }
-for marker = 0xd4, 0xd8 do
-    TYPE_OFFSET[marker] = 1
-end
 
 local cache, cached = {}, 0
 
----The options of `box.tuple.new` for each format id. Only the names are kept: types and
+---The format for each id. Only the names are kept: types and
 ---constraints were checked where the tuples are stored.
 ---@param bytes any
----@return table<integer, table>
+---@return table<integer, any>
 local function formats_of(bytes)
     local key = ffi.string(bytes.start, bytes.size)
     if not cache[key] then
@@ -32,7 +30,7 @@ local function formats_of(bytes)
             for i, field in ipairs(fields) do
                 names[i] = { name = field.name, type = 'any', is_nullable = true }
             end
-            by_id[id] = { format = box.tuple.format.new(names) }
+            by_id[id] = box.tuple.format.new(names)
         end
         if cached == MOST_CACHED then
             cache, cached = {}, 0
@@ -43,14 +41,16 @@ local function formats_of(bytes)
 end
 
 ---@param position any
----@param formats table<integer, table>
+---@param finish any Where the reply's data ends.
+---@param formats table<integer, any>
 ---@return any value, any next_position
-local function read(position, formats)
-    local marker = bit.band(position[0], 0xff)
-    local is_map = marker >= 0x80 and marker <= 0x8f or marker == 0xde or marker == 0xdf
-    if is_map or marker >= 0x90 and marker <= 0x9f or marker == 0xdc or marker == 0xdd then
+local function read(position, finish, formats)
+    local left = tonumber(finish - position)
+    local kind = peek(position, left)
+    if kind == ARRAY or kind == MAP then
+        local is_map = kind == MAP
         local header = is_map and msgpack.decode_map_header or msgpack.decode_array_header
-        local size, first = header(position, HEADER_SIZE)
+        local size, first = header(position, left)
         local result = {}
         position = first
         for index = 1, size do
@@ -58,14 +58,13 @@ local function read(position, formats)
             if is_map then
                 key, position = decode(position)
             end
-            result[key], position = read(position, formats)
+            result[key], position = read(position, finish, formats)
         end
         return setmetatable(result, is_map and msgpack.map_mt or msgpack.array_mt), position
     end
     local value, after = decode(position)
-    local offset = TYPE_OFFSET[marker]
-    if offset and position[offset] == TUPLE_EXTENSION then
-        value = box.tuple.new(value, formats[decode(position + offset + 1)])
+    if formats[kind] then
+        value = new_tuple(value, formats[kind])
     end
     return value, after
 end
@@ -74,5 +73,5 @@ end
 ---@param formats any
 ---@return table
 return function(data, formats)
-    return (read(data, formats_of(formats)))
+    return (read(data.start, data.start + data.size, formats_of(formats)))
 end

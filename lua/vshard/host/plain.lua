@@ -92,11 +92,7 @@ end
 ---@return string
 function host.key_as_msgpack(part)
     if type(part) == 'number' and part >= 2 ^ 63 and part < 2 ^ 64 then
-        local bytes = '\xcf'
-        for shift = 56, 0, -8 do
-            bytes = bytes .. string.char(math.floor(part / 2 ^ shift % 256))
-        end
-        return bytes
+        return native.encode_int64(('%.0f'):format(part))
     elseif part == 0 then
         part = 0 -- It may be a negative zero.
     elseif type(part) == 'number' and to_integer then

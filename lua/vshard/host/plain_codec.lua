@@ -16,7 +16,6 @@ local codec = {
     encoded_mt = reload.keep('encoded_mt', {}),
 }
 
-local UINT64, INT64 = '\xcf', '\xd3'
 local UUID = 2
 
 ---@param value any
@@ -44,40 +43,28 @@ end
 ---@param integer { bytes: string }
 ---@return string
 function codec.encoded_mt.__tostring(integer)
-    local bytes, text = { integer.bytes:byte(2, -1) }, ''
-    repeat
-        local rest, left = 0, 0
-        for i, byte in ipairs(bytes) do
-            bytes[i], rest = math.floor((rest * 256 + byte) / 10), (rest * 256 + byte) % 10
-            left = left + bytes[i]
-        end
-        text = rest .. text
-    until left == 0
-    return text .. 'ULL'
+    return native.integer_digits(integer.bytes) .. 'ULL'
 end
 
 ---The text of a uuid, as Tarantool prints it. Nil for any other extension.
 ---@param extension { type: integer, data: string }
 ---@return string?
 function codec.uuid_text(extension)
-    if extension.type == UUID and #extension.data == 16 then
-        return (('xxxx-xx-xx-xx-xxxxxx'):gsub('x', '%%02x')):format(extension.data:byte(1, 16))
-    end
+    return extension.type == UUID and native.uuid_text(extension.data) or nil
 end
 
----An integer beyond this Lua's numbers, from its MessagePack.
----@param bytes string
+---An integer beyond this Lua's numbers.
+---@param bytes string Its MessagePack.
+---@param bits string Its eight bytes, in this machine's order.
+---@param is_negative boolean
 ---@return any
-function codec.lift(bytes)
+function codec.lift(bytes, bits, is_negative)
     if not has_ffi then
         return setmetatable({ bytes = bytes }, codec.encoded_mt)
     end
-    ---@type any
-    local integer = ffi.new('uint64_t', 0)
-    for i = 2, #bytes do
-        integer = integer * 256 + bytes:byte(i)
-    end
-    return bytes:sub(1, 1) == INT64 and ffi.cast('int64_t', integer) or integer
+    local integer = ffi.new(is_negative and 'int64_t[1]' or 'uint64_t[1]')
+    ffi.copy(integer, bits, #bits)
+    return integer[0]
 end
 
 ---LuaJIT's 64-bit integers and null pointers, as values that can be encoded.
@@ -89,10 +76,7 @@ function codec.lower(value)
     elseif math.abs(tonumber(value) or 0) < 2 ^ 53 then
         return tonumber(value)
     end
-    local bytes = bit.tohex(value, 16):gsub('..', function(pair)
-        return string.char(tonumber(pair, 16))
-    end)
-    return setmetatable({ bytes = (value < 0 and INT64 or UINT64) .. bytes }, codec.encoded_mt)
+    return setmetatable({ bytes = native.encode_int64(tostring(value)) }, codec.encoded_mt)
 end
 
 local converter = native.codec(codec)

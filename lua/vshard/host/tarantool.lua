@@ -7,13 +7,16 @@ local json = require('json').new()
 local log = require('log')
 local msgpack = require('msgpack')
 local msgpackffi = require('msgpackffi')
+local native = require('vshard.native')
+local version = require('vshard.compat.version')
+local wire = require('vshard.host.tarantool_wire')
 
 json.cfg({ encode_use_tostring = true, encode_invalid_numbers = true })
 
 local host = {
     is_tarantool = true,
     NULL = box.NULL,
-    wire = require('vshard.host.tarantool_wire'),
+    wire = wire,
     clock = fiber.clock,
     cond = fiber.cond,
     sleep = fiber.sleep,
@@ -26,7 +29,7 @@ local host = {
 }
 
 local TRUNCATE = { truncate = true }
-local UINT64 = '\xcf'
+local WRAPS_HUGE_NUMBERS = tonumber((msgpack.decode(msgpackffi.encode(2 ^ 100)))) ~= 2 ^ 100
 
 ---@param name string
 ---@param fn function
@@ -64,20 +67,19 @@ end
 ---@param number number
 ---@return string
 local function wrapped_to_64_bits(number)
-    return ffi.string(ffi.new('uint64_t[1]', bit.bswap(0ULL + number)), 8)
+    return native.encode_int64(tostring(0ULL + number))
 end
 jit.off(wrapped_to_64_bits)
 
 ---@param part any
 ---@return string
 function host.key_as_msgpack(part)
-    local bytes = msgpackffi.encode(part)
     -- Old versions encode a number beyond 64 bits as an integer, which compiled code and the
     -- interpreter wrap differently. A key must have one bucket, so the interpreter decides.
-    if type(part) == 'number' and part >= 2 ^ 64 and bytes:sub(1, 1) == UINT64 then
-        return UINT64 .. wrapped_to_64_bits(part)
+    if WRAPS_HUGE_NUMBERS and type(part) == 'number' and part >= 2 ^ 64 and part < math.huge then
+        return wrapped_to_64_bits(part)
     end
-    return bytes
+    return msgpackffi.encode(part)
 end
 
 ---@param value any
@@ -96,8 +98,7 @@ function host.client_error(code, message)
     return box.error.new(message and { code = code, reason = message } or code)
 end
 
-local major, minor = _TARANTOOL:match('^(%d+)%.(%d+)')
-local HAS_TIMED_OUT_TYPE = tonumber(major) > 2 or tonumber(minor) >= 11
+local HAS_TIMED_OUT_TYPE = version.parse(_TARANTOOL) >= version.parse('2.10.0-beta2-165')
 
 -- Lua cannot construct this type of error, but can decode one: its type, file, line, message,
 -- errno and code, in a stack of one.
@@ -108,7 +109,7 @@ local TIMED_OUT = msgpack.encode({
 ---@return any
 function host.reply_timeout()
     if HAS_TIMED_OUT_TYPE then
-        return (msgpack.decode('\xc7' .. string.char(#TIMED_OUT, 3) .. TIMED_OUT))
+        return wire.decode_error(TIMED_OUT)
     end
     return box.error.new(box.error.TIMEOUT)
 end

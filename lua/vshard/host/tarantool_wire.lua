@@ -24,6 +24,7 @@ local c_bucket_id =
     ffi.cast('uint32_t (*)(const char *, uint32_t, uint32_t)', native.fast_link.bucket_id)
 
 local ERROR_EXTENSION, WATCHERS, RETURNED_TUPLE_EXTENSION, ARGUMENT_TUPLE_EXTENSION = 2, 3, 8, 9
+local ERROR_TYPE = 3
 local LARGEST_KEPT_BUFFER = 4 * 1024 * 1024
 
 ---What a host needs to put values on a link and take them off. The functions that take no link
@@ -42,11 +43,12 @@ local wire = {
 if rawget(box, 'watch') then
     wire.features = { ERROR_EXTENSION, WATCHERS }
 end
-local encode_with_tuples
+local encode_with_tuples, decode_with_names
 if wire.sends_tuples then
     table.insert(wire.features, RETURNED_TUPLE_EXTENSION)
     table.insert(wire.features, ARGUMENT_TUPLE_EXTENSION)
     encode_with_tuples = require('vshard.host.tuple_arguments')
+    decode_with_names = require('vshard.host.named_tuples')
 end
 
 local scratch = buffer.ibuf()
@@ -166,9 +168,15 @@ function wire.values(opts)
     elseif opts and opts.return_raw and wire.has_raw_values then
         return msgpack.object_from_raw(data.start, data.size)
     elseif parcel.formats.size > 0 then
-        return require('vshard.host.named_tuples')(data.start, parcel.formats)
+        return decode_with_names(data, parcel.formats)
     end
     return (decode(data.start))
+end
+
+---@param stack string As an error reply has it, which is also the payload of an error value.
+---@return any
+function wire.decode_error(stack)
+    return (msgpack.decode(native.encode_extension(ERROR_TYPE, stack)))
 end
 
 ---The error that the server raised, with its type, fields and causes.
@@ -176,10 +184,7 @@ end
 function wire.raised()
     local stack = parcel.data
     if stack.size > 0 then
-        -- The same bytes as the payload of an error value, which the codec can read.
-        local size = ffi.string(ffi.new('int32_t[1]', bit.bswap(stack.size)), 4)
-        local ok, err =
-            pcall(msgpack.decode, '\xc9' .. size .. '\3' .. ffi.string(stack.start, stack.size))
+        local ok, err = pcall(wire.decode_error, ffi.string(stack.start, stack.size))
         if ok then
             return err
         end

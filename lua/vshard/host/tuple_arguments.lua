@@ -3,6 +3,7 @@
 
 local ffi = require('ffi')
 local msgpack = require('msgpack')
+local native = require('vshard.native')
 
 local encode, is_tuple = msgpack.encode, box.tuple.is
 
@@ -14,7 +15,7 @@ ffi.cdef([[
         asm("box_tuple_field_by_path");
 ]])
 
-local TUPLE_EXTENSION = '\7'
+local TUPLE_EXTENSION = 7
 
 ---The state of one encoding.
 ---@class vshard.TupleEncoding
@@ -73,8 +74,7 @@ local function extension_of(tuple, state)
         state.formats[id] = names_of(tuple)
     end
     local payload = encode(id) .. encode(tuple)
-    local size = ffi.string(ffi.new('int32_t[1]', bit.bswap(#payload)), 4)
-    return msgpack.object_from_raw('\xc9' .. size .. TUPLE_EXTENSION .. payload)
+    return msgpack.object_from_raw(native.encode_extension(TUPLE_EXTENSION, payload))
 end
 
 ---What the codec would make of a table with a `__serialize` function, and any other value as it is.

@@ -6,6 +6,7 @@ local calls = require('vshard.router.calls')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local info = require('vshard.router.info')
+local keys = require('vshard.router.keys')
 local log = require('vshard.log')
 local map_callrw = require('vshard.router.map')
 local parallel = require('vshard.parallel')
@@ -48,27 +49,19 @@ function guarded.bucket_count(router)
 end
 
 ---@param name string
----@param spell fun(part: any): string
+---@param bytes_of fun(key: any): string
 ---@return fun(router: vshard.Router, key: any): integer
-local function hasher(name, spell)
+local function hasher(name, bytes_of)
     return function(router, key)
         if host.is_null(key) then
             error(('Usage: vshard.router.%s(key)'):format(name), 0)
-        elseif type(key) == 'table' and not (host.is_opaque and host.is_opaque(key)) then
-            local parts = {}
-            for i, part in ipairs(key) do
-                parts[i] = type(part) == 'string' and part or spell(part)
-            end
-            key = table.concat(parts)
-        elseif type(key) ~= 'string' then
-            key = spell(key)
         end
-        return host.wire.bucket_id(key, router.config.options.bucket_count)
+        return host.wire.bucket_id(bytes_of(key), router.config.options.bucket_count)
     end
 end
 
-guarded.bucket_id_strcrc32 = hasher('bucket_id_strcrc32', host.key_as_text)
-guarded.bucket_id_mpcrc32 = hasher('bucket_id_mpcrc32', host.key_as_msgpack)
+guarded.bucket_id_strcrc32 = hasher('bucket_id_strcrc32', keys.as_text)
+guarded.bucket_id_mpcrc32 = hasher('bucket_id_mpcrc32', keys.as_msgpack)
 
 local has_warned = false
 

@@ -165,8 +165,7 @@ local function call_generally(router, mode, bucket, func, args, opts, started, f
     end
     local last, outcome, value = pursue(router, request, first)
     if last then
-        count_call(last.stats, started)
-        last.stats.errors = last.stats.errors + (outcome and 0 or 1)
+        count_call(last.stats, started, not outcome)
     end
     if outcome == 'values' then
         return first_result(value)

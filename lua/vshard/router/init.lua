@@ -1,5 +1,7 @@
 -- `vshard.router`: the routers of this process, and the static one's methods as functions.
 
+require('vshard.release_check').before('vshard.router')
+
 local loads = require('vshard.reload').begin('router')
 
 local Router = require('vshard.router.router')

@@ -5,6 +5,7 @@ local Config = require('vshard.config')
 local Routes = require('vshard.router.routes')
 local Service = require('vshard.service')
 local audit = require('vshard.router.audit')
+local current_cfg = require('vshard.compat.current_cfg')
 local discover = require('vshard.router.discovery')
 local errors = require('vshard.error')
 local host = require('vshard.host')
@@ -23,6 +24,8 @@ local NO_ROUTES = {}
 ---@field routes vshard.Routes
 ---@field discovery vshard.Service
 ---@field replicasets table<string, table> The public objects.
+---@field current_cfg? table For other packages, like the next.
+---@field total_bucket_count integer
 ---@field fast_routes table<integer, vshard.Replicaset|false> Empty while calls need checks.
 ---@field discovery_mode 'on'|'off'|'once'
 ---@field findings vshard.Findings
@@ -40,6 +43,7 @@ function Router.create(name)
     return setmetatable({
         name = name,
         is_enabled = true,
+        total_bucket_count = 0,
         fast_routes = NO_ROUTES,
         findings = {},
         master_triggers = {},
@@ -182,6 +186,7 @@ function Router:apply(config)
         end)
     end
     self.config = config
+    self.current_cfg, self.total_bucket_count = current_cfg(config, true), options.bucket_count
     self.cluster:configure(config)
     local routed = 0
     for _, replicaset in pairs(self.cluster.replicasets) do
@@ -232,6 +237,7 @@ function Router:shut_down()
         self.outdate_objects()
         self.config, self.outdate_objects, self.write_refusal = nil, nil, nil
         self.replicasets, self.findings = {}, {}
+        self.current_cfg, self.total_bucket_count = nil, 0
         self:update_fast_routes()
         if host.catch_up then
             host.catch_up()

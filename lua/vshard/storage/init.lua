@@ -1,5 +1,7 @@
 -- `vshard.storage`: the storage's public functions.
 
+require('vshard.release_check').before('vshard.storage')
+
 local loads = require('vshard.reload').begin('storage')
 
 local bucket_api = require('vshard.storage.bucket.api')

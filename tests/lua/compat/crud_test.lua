@@ -146,6 +146,29 @@ t.test('crud counts rows, finds the borders and sees every storage', function()
     end
 end)
 
+t.test('crud merges by an index that was altered after its first select', function()
+    fill()
+    local function alter(parts)
+        for _, master in ipairs({ cluster().a1, cluster().b1 }) do
+            master:exec(function(new)
+                box.space.people.index.age:alter({ parts = new })
+            end, parts)
+        end
+        for _, id in ipairs(range(1, 30)) do
+            crud('get', id, { mode = 'write' })
+        end
+    end
+    local function names()
+        return column(crud('select', { { '==', 'age', 7 } }, { mode = 'write' }).rows, 3)
+    end
+    t.eq(names(), { 'person 7', 'person 57', 'person 107', 'person 157' })
+    alter({ 'age', 'name' })
+    t.defer(function()
+        alter({ 'age' })
+    end)
+    t.eq(names(), { 'person 107', 'person 157', 'person 57', 'person 7' })
+end)
+
 t.test('crud follows a switch of the master', function()
     cluster():switch(cluster().a2)
     t.wait('a batch on the new master', function()

@@ -186,7 +186,7 @@ test(
 test('generated keys get the same bucket ids', 'router', 'router', 'hashes', router_config, SEED)
 test('errors are made alike', 'router', 'modules', 'errors')
 test('constants are alike', 'router', 'modules', 'constants')
-test('the heap and the versions are alike', 'router', 'modules', 'helpers')
+test('the hashes, the heap and the versions are alike', 'router', 'modules', 'helpers')
 test('a storage refuses alike before cfg', 'router', 'storage', 'unconfigured')
 test('the stored schema and the exports are alike', 'a1', 'storage', 'schema')
 test('the reports of a master are alike', 'a1', 'storage', 'reports', 'master')

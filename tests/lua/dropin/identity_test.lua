@@ -42,6 +42,44 @@ t.test('with names as keys, instances take their names and an impostor is not us
     t.eq(whoami(misled, 0.1), nil)
 end)
 
+for _, master in ipairs({ 'fixed', 'auto' }) do
+    t.test(('a call to a misnamed master, %s, says so at once'):format(master), function()
+        local cluster = Cluster.start({ replicasets = { 1 }, master = master })
+        use_names(cluster)
+        local router = cluster:add_router('named')
+        -- Waiting for this timeout would outlast the harness's patience.
+        local function ask(method)
+            return router:exec(function(name)
+                local replicaset = vshard.router.routeall().a
+                return replicaset[name](replicaset, 'app.whoami', {}, { timeout = 3600 })
+            end, method)
+        end
+        router.timeout = 30
+        for _, method in ipairs({ 'callrw', 'callro' }) do
+            local _, err = ask(method)
+            t.eq({ err.name, err.expected_name }, { 'INSTANCE_NAME_MISMATCH', 'a1' }, err)
+            t.eq(err.actual_name, nil)
+        end
+        t.eq(select(2, whoami(router, 0.3)).name, 'INSTANCE_NAME_MISMATCH')
+        if box.tuple.format then
+            cluster.a1:call('box.cfg', { instance_name = 'other' })
+            t.wait('the other name to be seen', function()
+                return select(2, ask('callrw')).actual_name == 'other'
+            end)
+            cluster.a.config.replicas = { other = cluster.a1.config }
+            cluster:apply({ router })
+            t.eq(whoami(router), 'a1')
+        end
+    end)
+end
+
+t.test('a running storage that has no name refuses a config with names as keys', function()
+    local cluster = Cluster.start({ replicasets = { 1 } })
+    use_names(cluster)
+    t.throws('Instance name mismatch: it is not set', cluster.apply, cluster, { cluster.a1 })
+    t.eq(whoami(cluster.router), 'a1')
+end)
+
 t.test('a router moves to names as keys while the storages still have no names', function()
     local cluster = Cluster.start({ replicasets = { 1 } })
     cluster.a.config.uuid, cluster.a1.config.uuid = cluster.a.id, cluster.a1.id

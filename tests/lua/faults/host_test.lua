@@ -169,6 +169,38 @@ for name, start in pairs(DAEMONS) do
     end)
 end
 
+t.test('a link and a survey that were under way at the fork begin again', function()
+    local cluster = Cluster.start({ replicasets = { 1 }, master = 'fixed' })
+    cluster.config.failover_ping_timeout = 600
+    cluster.a1:freeze()
+    local _, code, dir = run_script(
+        cluster,
+        [[
+        config.box_cfg_mode = 'manual'
+        vshard.router.cfg(config)
+        local _, replicaset = next(vshard.router.routeall())
+        local future = assert(replicaset:callrw('app.whoami', {}, { is_async = true }))
+        local surveyed = fiber.channel(1)
+        fiber.create(function()
+            surveyed:put(vshard.router.cluster_status({ timeout = 600 }))
+        end)
+        box.cfg({ background = true, log = 'log', pid_file = 'pid', feedback_enabled = false })
+        local names, status = future:wait_result(20), surveyed:get(5)
+        require('log').info('ended: %s %s', names and names[1], status and status.bucket_count)
+        os.exit(0)
+    ]]
+    )
+    t.eq(code, 0)
+    cluster.a1:thaw()
+    local ending = t.wait('the daemon to end', function()
+        local file = assert(io.open(dir .. '/log'))
+        local log = file:read('*a')
+        file:close()
+        return log:match('ended: ([^\n]*)')
+    end, 60)
+    t.eq(ending, 'a1 30')
+end)
+
 t.test('a script that exits with calls in flight ends with its own code', function()
     local output, code = run_script(
         single(),

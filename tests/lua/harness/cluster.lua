@@ -116,6 +116,12 @@ function Cluster.start(options)
     return self
 end
 
+function Cluster.needs_previous()
+    if not fio.path.exists(paths.previous .. '/build/5.1') then
+        t.skip('the previous release is not built: `make previous` needs it in the git history')
+    end
+end
+
 function Cluster:add_node(name, default_kind)
     local kind = self.options.kind
     if type(kind) == 'table' then
@@ -124,8 +130,8 @@ function Cluster:add_node(name, default_kind)
     kind = kind or default_kind
     if kind == 'upstream' then
         t.needs('VSHARD_UPSTREAM')
-    elseif kind == 'previous' and not fio.path.exists(paths.previous .. '/build/5.1') then
-        t.skip('the previous release is not built: `make previous` needs it in the git history')
+    elseif kind == 'previous' then
+        Cluster.needs_previous()
     end
     local node = Node.new(name, self.dir .. '/' .. name, kind)
     self[name] = node

@@ -74,6 +74,19 @@ t.test('names are found where Tarantool cannot show the format of a tuple', func
     t.eq({ #seen[2].format, seen[2].format[2].name }, { 3, 'a.b' })
 end)
 
+t.test('a returned tuple is its row where box.tuple.new takes fields as arguments', function()
+    local nodes = cluster()
+    nodes.a1:call('app.put', 7, 1, 'seven')
+    local row, value = nodes.router:exec(function(id)
+        require('compat').box_tuple_new_vararg = 'old'
+        local replicaset = vshard.router.routeall()[id]
+        local tuple, err = replicaset:callrw('box.space.kv:get', { 7 }, { timeout = 30 })
+        require('compat').box_tuple_new_vararg = 'default'
+        return assert(tuple, tostring(err)):totable(), tuple.value
+    end, nodes.a.id)
+    t.eq({ row, value }, { { 7, 1, 'seven' }, 'seven' })
+end)
+
 t.test('a tuple that is the whole list of arguments is spread, in every kind of call', function()
     local nodes = cluster()
     local results = nodes.router:exec(function(id)

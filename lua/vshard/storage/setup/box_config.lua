@@ -1,52 +1,94 @@
 -- The options that a storage gives `box.cfg`: the user's, and those that its place in the config
 -- implies.
 
+local fun = require('fun')
+local host = require('vshard.host')
 local uri = require('uri')
 
----@param candidate string|table
----@param login string
+---Whether this Tarantool can read a URI, and finds these credentials in it.
+---@param candidate string|number|table
+---@param login? string
 ---@param password? string
 ---@return boolean
 local function is_read_as(candidate, login, password)
-    local ok, parts = pcall(uri.parse, candidate)
+    local is_port = type(candidate) == 'number'
+    local ok, parts = pcall(uri.parse, is_port and tostring(candidate) or candidate)
     return ok
         and parts ~= nil
         and parts.login == login
         and (parts.password or '') == (password or '')
 end
 
----An instance's URI in a form from which Tarantool reads the right credentials.
+---An instance's URI as the config gives it, or if Tarantool would misread that, in another form.
 ---@param config vshard.Config
 ---@param replicaset_id string
 ---@param id string
----@return string|table?
-local function replication_uri(config, replicaset_id, id)
+---@return string|number|table?
+local function readable_uri(config, replicaset_id, id)
     local parts = config.options.sharding[replicaset_id].instances[id].uri
     local login, password = parts.login, config.native:password(replicaset_id, id)
-    if not login then
-        return parts.address
-    end
-    local text = ('%s%s@%s'):format(login, password and ':' .. password or '', parts.address)
-    for _, form in ipairs({ text, { uri = parts.address, login = login, password = password } }) do
+    local credentials = login and ('%s%s@'):format(login, password and ':' .. password or '')
+    for _, form in ipairs({
+        host.lower(config:instance_source(replicaset_id, id).uri),
+        (credentials or '') .. parts.address,
+        { uri = parts.address, login = login, password = password },
+    }) do
         if is_read_as(form, login, password) then
             return form
         end
     end
 end
 
+---@param a any
+---@param b any
+---@return boolean
+local function is_same(a, b)
+    if type(a) ~= 'table' or type(b) ~= 'table' then
+        return tostring(a) == tostring(b)
+    end
+    for _, side in ipairs({ a, b }) do
+        for key in pairs(side) do
+            if not is_same(a[key], b[key]) then
+                return false
+            end
+        end
+    end
+    return true
+end
+
+---@param option string
+---@return any
+local function running(option)
+    return type(box.cfg) ~= 'function' and box.cfg[option] or nil
+end
+
+---Whether `box` has these sources already, in any order.
+---@param uris any[]
+---@return boolean
+local function replicates_from(uris)
+    local sources = running('replication')
+    sources = type(sources) == 'table' and sources or { sources }
+    local function is_source(wanted)
+        return fun.iter(sources):any(function(source)
+            return is_same(source, wanted)
+        end)
+    end
+    return #sources == #uris and fun.iter(uris):all(is_source)
+end
+
+---Nil to leave the option alone: Tarantool reconnects at any change, even of the order.
 ---@param config vshard.Config
 ---@param replicaset_id string
 ---@param own_id string
----@return (string|table)[]
+---@return any[]?
 local function replication(config, replicaset_id, own_id)
     local ids, uris = {}, {}
     for id in pairs(config.options.sharding[replicaset_id].instances) do
         table.insert(ids, id)
     end
-    -- Tarantool reconnects when the order changes.
     table.sort(ids)
     for _, id in ipairs(ids) do
-        local form = replication_uri(config, replicaset_id, id)
+        local form = readable_uri(config, replicaset_id, id)
         if not form and id ~= own_id then
             local text = 'Invalid configuration: sharding.%s.replicas.%s.uri: this Tarantool '
                 .. 'cannot replicate with a login or password that has such characters'
@@ -54,15 +96,33 @@ local function replication(config, replicaset_id, own_id)
         end
         uris[#uris + 1] = form
     end
-    return uris
+    return not replicates_from(uris) and uris or nil
+end
+
+---Tarantool logs this option as it is given, so a password is left out unless it is there already.
+---@param config vshard.Config
+---@param replicaset_id string
+---@param id string
+---@return any
+local function listen(config, replicaset_id, id)
+    local given = readable_uri(config, replicaset_id, id)
+    local has_password = config.native:password(replicaset_id, id) ~= nil
+    if given and (not has_password or is_same(given, running('listen'))) then
+        return given
+    end
+    local address = config.options.sharding[replicaset_id].instances[id].uri.address
+    local params = type(given) == 'table' and host.lower(given.params)
+    return params and { uri = address, params = params } or address
 end
 
 ---@param what string
----@param actual any
+---@param actual? string
 ---@param expected? string
 local function check_same(what, actual, expected)
-    if expected and actual ~= nil and actual:lower() ~= expected:lower() then
-        error(('%s mismatch: it is %s, but the config says %s'):format(what, actual, expected), 0)
+    actual = host.lower(actual)
+    if expected and (not actual or actual:lower() ~= expected:lower()) then
+        local text = '%s mismatch: it is %s, but the config says %s'
+        error(text:format(what, actual or 'not set', expected), 0)
     end
 end
 
@@ -92,7 +152,7 @@ return function(config, replicaset_id, id)
         check_same('Replicaset name', group.name, identity.replicaset_name)
     end
     if options.listen == nil then
-        options.listen = instance.uri.address
+        options.listen = listen(config, replicaset_id, id)
     end
     if options.replication == nil then
         options.replication = replication(config, replicaset_id, id)

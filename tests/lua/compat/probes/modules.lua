@@ -80,6 +80,11 @@ function probes.constants()
 end
 
 function probes.helpers()
+    local hash = probe.functions('hash', require('vshard.hash'))
+    for i, key in ipairs({ '', 'text', 1, -1.5, 2ULL ^ 63, true, {}, { 1, 'two', 3LL } }) do
+        hash.strcrc32(i, key)
+        hash.mpcrc32(i, key)
+    end
     local version = require('vshard.version')
     for _, text in ipairs({
         _TARANTOOL,
