@@ -116,3 +116,28 @@ t.test('no arguments and no kind of error make a call keep its reference or its 
     end
     t.ok(cluster.a1:call('vshard.storage.bucket_send', 1, cluster.b.id, { ref_timeout = 5 }))
 end)
+
+t.test('a name means what it means over the network: stored, then exported, then global', function()
+    if not (box.iproto and box.iproto.export) then
+        t.skip('this Tarantool has no box.iproto.export')
+    end
+    local node = Cluster.start({ replicasets = { 1 } }).a1
+    local function both_give(expected)
+        local connection = require('net.box').connect(node.config.uri)
+        t.eq(connection:call('app.whoami'), expected)
+        connection:close()
+        -- The second call of a name takes a shorter way.
+        for _ = 1, 2 do
+            t.eq(call(node, 1, 'read', 'app.whoami', {}), { true, expected })
+        end
+    end
+    both_give('a1')
+    node:exec(function()
+        box.iproto.export('app.whoami', function()
+            return 'exported'
+        end)
+    end)
+    both_give('exported')
+    node:call('box.schema.func.create', 'app.whoami', { body = "function() return 'stored' end" })
+    both_give('stored')
+end)

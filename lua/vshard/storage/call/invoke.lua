@@ -7,6 +7,8 @@
 local errors = require('vshard.error')
 
 local find_function = (package.loaded['box.internal'] or box.internal).call_loadproc
+-- What `box.iproto.export` has been given. It comes after stored functions and before globals.
+local exported = box.internal.func_registry or {}
 local box, globals, pcall, rawget, type = box, _G, pcall, rawget, type
 
 -- Where a tuple can travel with its format, callers still expect a plain array.
@@ -87,12 +89,12 @@ local function invoke_generally(name, args)
     return finish(pcall(apply, func, object, args))
 end
 
----The function that a known path leads to now, unless the name is a stored function's.
+---The function that a known path leads to now, unless a stored or exported one has the name.
 ---@param name any
 ---@return function?
 local function follow_path(name)
     local path, target = paths[name], globals
-    if not path or box.func[name] then
+    if not path or box.func[name] or exported[name] then
         return nil
     end
     for i = 1, #path do
