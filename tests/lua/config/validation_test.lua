@@ -1,6 +1,7 @@
 -- What a config may say, and how a bad one is refused. Needs no cluster.
 
 local json = require('json')
+local secrets = require('harness.secrets')
 local sketch = require('harness.sketch')
 local t = require('harness.test')
 local vshard = require('vshard')
@@ -164,7 +165,7 @@ end)
 t.test('a URI with two readings is refused, and the error points to the table form', function()
     local err = refusal(with('a1', 'uri', 'storage:hunter2@/run@host:3301'))
     t.contains(err, 'table form')
-    t.lacks(err, 'hunter2')
+    secrets.check_hidden(err, 'hunter2')
 end)
 
 t.test('no refusal shows a password', function()
@@ -177,13 +178,16 @@ t.test('no refusal shows a password', function()
         { uri = true, login = 'storage', password = 'hunter2' },
         { 'storage:hunter2@host:1', 'storage:hunter2@host:2', uri = false },
     }) do
-        t.lacks(refusal(with('a1', 'uri', uri)), 'hunter2')
+        secrets.check_hidden(refusal(with('a1', 'uri', uri)), 'hunter2')
     end
     -- A URI where its instance's table belongs, and the same URI twice.
-    t.lacks(refusal(with('a', 'replicas', { [sketch.id('a1')] = 'u:hunter2@host:1' })), 'hunter2')
+    secrets.check_hidden(
+        refusal(with('a', 'replicas', { [sketch.id('a1')] = 'u:hunter2@host:1' })),
+        'hunter2'
+    )
     local config, sections = sketch.config('a: a1 a2')
     sections.a1.uri, sections.a2.uri = 'u:hunter2@host:1', 'u:hunter2@host:1'
-    t.lacks(refusal(config), 'hunter2')
+    secrets.check_hidden(refusal(config), 'hunter2')
 end)
 
 t.test("the caller's table is left as it was", function()

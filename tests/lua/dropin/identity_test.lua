@@ -1,6 +1,7 @@
 -- Names as keys, election terms, and URIs that ask for what our client does not have.
 
 local Cluster = require('harness.cluster')
+local secrets = require('harness.secrets')
 local socket = require('socket')
 local t = require('harness.test')
 local use_names = require('harness.names')
@@ -148,7 +149,7 @@ t.test('a URI that asks for SSL or pap-sha256 is refused by name, and nothing is
     }) do
         cluster.a1.config.uri = case[2]
         local err = t.throws(case[1], router.call, router, 'vshard.router.cfg', cluster.config)
-        t.lacks(err, Cluster.PASSWORD)
+        secrets.check_hidden(err, Cluster.PASSWORD)
     end
     t.eq(visitors, 0)
 

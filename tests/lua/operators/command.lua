@@ -5,6 +5,7 @@ local fio = require('fio')
 local json = require('json')
 local paths = require('harness.paths')
 local process = require('harness.process')
+local secrets = require('harness.secrets')
 local t = require('harness.test')
 
 local command = {}
@@ -32,7 +33,7 @@ function command.run(args, env)
         argv[i + 1] = is_config and command.file('cluster.json', json.encode(argument)) or argument
     end
     local output, code = process.run(argv, { env = env or { LC_ALL = 'C' }, timeout = 120 })
-    t.lacks(output, Cluster.PASSWORD)
+    secrets.check_hidden(output, Cluster.PASSWORD)
     return output, code
 end
 

@@ -83,6 +83,9 @@ fn check_accepted(config: &Config, choices: &mut Choices) {
         replicaset.instances.values().map(|i| i.rebalancer).chain([replicaset.rebalancer])
     });
     assert!(flags.filter(|flag| *flag == Some(true)).count() <= 1);
+    for instance in config.sharding.values().flat_map(|replicaset| replicaset.instances.values()) {
+        assert_safe_to_print(&format!("{:?}", instance.endpoint.uri));
+    }
     if config.sharding.is_empty() {
         return;
     }

@@ -10,6 +10,11 @@ pub mod uri;
 pub const SECRET: &str = "s3cr3t";
 
 pub fn assert_safe_to_print(text: &str) {
-    assert!(!text.contains(SECRET), "a password shows in {text:?}");
+    // A derived `Debug` prints bytes as numbers, in decimal or in hexadecimal.
+    let spelt = |spell: fn(u8) -> String| SECRET.bytes().map(spell).collect::<String>();
+    let bare = text.to_lowercase().replace("0x", "").replace([' ', ','], "");
+    let numbers = [spelt(|byte| byte.to_string()), spelt(|byte| format!("{byte:02x}"))];
+    let is_shown = text.contains(SECRET) || numbers.iter().any(|form| bare.contains(form));
+    assert!(!is_shown, "a password shows in {text:?}");
     assert!(!text.contains(char::is_control), "a control character shows in {text:?}");
 }
