@@ -7,10 +7,10 @@ read_globals = {
     box = { other_fields = true, read_only = false },
     math = { fields = { 'tointeger', 'type' } },
     os = { fields = { 'environ', 'setenv' } },
-    table = { fields = { 'copy', 'deepcopy', 'new', 'pack', 'unpack' } },
+    table = { fields = { 'copy', 'deepcopy', 'equals', 'new', 'pack', 'unpack' } },
 }
 include_files = { '**/*.lua', 'rockspec/*', '.luacheckrc' }
-exclude_files = { '.tools', 'target', 'build' }
+exclude_files = { '.rocks', '.tools', 'target', 'build' }
 
 -- Functions shipped to a node run there, among its globals.
 files['tests'] = { globals = { 'vshard', 'app' } }

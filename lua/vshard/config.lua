@@ -1,13 +1,15 @@
 -- A config that the native module has checked, together with the table that it came from.
 
+local declarative = require('vshard.declarative')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local native = require('vshard.native')
 
 ---@class vshard.InstanceOptions
----@field uri { address: string, login: string?, safe: string }
+---@field uri { address: string, login: string?, interface: string?, safe: string }
 ---@field uuid? string
 ---@field name? string
+---@field is_anonymous boolean
 
 ---@class vshard.ReplicasetOptions
 ---@field instances table<string, vshard.InstanceOptions>
@@ -49,6 +51,7 @@ end
 ---@param running? vshard.Config The config that this one is to replace.
 ---@return vshard.Config
 function Config.parse(cfg, running)
+    cfg = declarative.complete(cfg)
     local config, problems = native.parse_config(cfg, host.lower, running and running.native)
     if not config then
         error(problems, 0)

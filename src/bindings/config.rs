@@ -38,6 +38,14 @@ fn parse(
     Ok(Ok(result))
 }
 
+/// Returns what is wrong with the options of the role `roles.vshard`, if anything is.
+fn check_role(_: &Lua, (options, lower): (Value, Function)) -> Result<Option<String>> {
+    Ok(match crate::lua_tree::copy(options, lower) {
+        Ok(tree) => config::role::check(&tree).err().map(|error| error.to_string()),
+        Err(text) => Some(format!("Invalid configuration: {text}")),
+    })
+}
+
 impl UserData for Config {
     fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
         methods.add_method("locate", |_, this, id: mlua::LuaString| {
@@ -70,5 +78,6 @@ impl UserData for Config {
 
 pub fn export(exports: &Exports) -> Result<()> {
     exports.table.set("BATCH_ROWS", limits::BATCH_ROWS)?;
+    exports.function("check_role", check_role)?;
     exports.function("parse_config", parse)
 }

@@ -2,6 +2,7 @@
 
 mod parse;
 mod reader;
+pub mod role;
 mod uri;
 
 use std::borrow::Borrow;
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use parse::{Parsed, parse};
-pub use reader::{ConfigError, Remark};
+pub use reader::{ConfigError, Remark, closest, label, shown};
 pub use uri::{Address, Password, Uri, UriError};
 
 macro_rules! id_type {
@@ -87,6 +88,8 @@ pub struct Replicaset {
     pub instances: BTreeMap<InstanceId, Instance>,
     pub uuid: Option<Uuid>,
     pub master: MasterMode,
+    /// Where Tarantool's cluster config decides who is writable. Only advice depends on it.
+    pub failover_mode: Option<FailoverMode>,
     pub weight: f64,
     pub lock: bool,
     pub rebalancer: Option<bool>,
@@ -98,6 +101,16 @@ pub enum MasterMode {
     Auto,
     /// The instance with `master = true`, if there is one.
     Fixed(Option<InstanceId>),
+}
+
+/// `replication.failover` of a Tarantool 3 cluster config.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailoverMode {
+    Off,
+    Manual,
+    Election,
+    Supervised,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -118,6 +131,8 @@ pub struct Endpoint {
     pub uuid: Option<Uuid>,
     #[serde(skip)]
     pub expected_name: Option<String>,
+    /// An anonymous replica: Tarantool gives it no name, and it cannot become master.
+    pub is_anonymous: bool,
 }
 
 /// How instances are checked. Times are in seconds.

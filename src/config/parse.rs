@@ -10,8 +10,8 @@ use super::reader::{
     shown, variant, whole,
 };
 use super::{
-    Address, Config, Endpoint, Failover, IdentificationMode, Instance, InstanceId, MasterMode,
-    Replicaset, ReplicasetId, ShardIndex, Uri,
+    Address, Config, Endpoint, Failover, FailoverMode, IdentificationMode, Instance, InstanceId,
+    MasterMode, Replicaset, ReplicasetId, ShardIndex, Uri,
 };
 use crate::limits;
 
@@ -31,6 +31,8 @@ const WEIGHT: Kind<f64> = Kind {
 };
 const AUTO: Kind<()> =
     Kind { allowed: "'auto'", read: |value| (value.as_str() == Some("auto")).then_some(()) };
+const FAILOVER_MODE: Kind<FailoverMode> =
+    Kind { allowed: "'off', 'manual', 'election' or 'supervised'", read: variant };
 const UUID: Kind<Uuid> = Kind { allowed: "a UUID", read: |value| value.as_str()?.parse().ok() };
 const SHARD_INDEX: Kind<ShardIndex> = Kind {
     allowed: "an index name or number",
@@ -43,7 +45,11 @@ const SHARD_INDEX: Kind<ShardIndex> = Kind {
 /// Checks a whole config, and reports all that is wrong with it at once.
 pub fn parse(value: &Value) -> Result<Parsed, ConfigError> {
     let remarks = Remarks::default();
-    let parsed = Table::open(String::new(), value, &remarks).map(read_root);
+    let parsed = Table::open(String::new(), value, &remarks).map(|mut root| {
+        root.required("sharding");
+        let parsed = read_root(&mut root);
+        Parsed { box_keys: box_keys(&root), ..parsed }
+    });
     let (problems, warnings) = (remarks.problems.take(), remarks.warnings.take());
     match parsed {
         Some(parsed) if problems.is_empty() => Ok(Parsed { warnings, ..parsed }),
@@ -66,8 +72,8 @@ fn count_up_to(table: &mut Table, key: &'static str, most: u32) -> Option<u32> {
     Some(count)
 }
 
-fn read_root(mut root: Table) -> Parsed {
-    let root = &mut root;
+/// An option that is read here can be given through the role `roles.vshard` too.
+pub(super) fn read_root(root: &mut Table) -> Parsed {
     let identification_mode = choice(root, "identification_mode", "'uuid_as_key' or 'name_as_key'");
     let mut topology = Topology {
         names_are_keys: identification_mode == IdentificationMode::NameAsKey,
@@ -116,7 +122,7 @@ fn read_root(mut root: Table) -> Parsed {
     Parsed {
         config,
         warnings: Vec::new(),
-        box_keys: box_keys(root),
+        box_keys: Vec::new(),
         instance_box_keys: topology.box_keys,
     }
 }
@@ -170,7 +176,7 @@ struct Topology {
 impl Topology {
     fn read_sharding(&mut self, root: &mut Table) -> BTreeMap<ReplicasetId, Replicaset> {
         let mut sharding = BTreeMap::new();
-        let Some(table) = root.required("sharding").and_then(|v| root.child("sharding", v)) else {
+        let Some(table) = root.raw("sharding").and_then(|v| root.child("sharding", v)) else {
             return sharding;
         };
         for (id, value) in table.entries() {
@@ -190,6 +196,7 @@ impl Topology {
             instances: BTreeMap::new(),
             uuid: self.read_identity("replicaset", id, &mut table),
             master: if is_auto { MasterMode::Auto } else { MasterMode::Fixed(None) },
+            failover_mode: table.get("failover_mode", &FAILOVER_MODE),
             weight: table.get("weight", &WEIGHT).unwrap_or(1.0),
             lock: table.get("lock", &FLAG).unwrap_or(false),
             rebalancer: self.read_rebalancer(&mut table),
@@ -236,8 +243,10 @@ impl Topology {
         let uri = self.read_uri(&mut table);
         // Its forms are those of box.cfg, which checks it.
         let has_listen = table.raw("listen").is_some();
+        let is_anonymous = table.get("replication_anon", &FLAG);
         let mut keys = box_keys(&table);
         keys.extend(has_listen.then(|| "listen".to_owned()));
+        keys.extend(is_anonymous.map(|_| "replication_anon".to_owned()));
         if !keys.is_empty() {
             self.box_keys.insert(id.into(), keys);
         }
@@ -245,7 +254,12 @@ impl Topology {
         let expected_name = self.names_are_keys.then(|| id.to_owned());
         let distance = zone.and_then(|zone| self.distances.get(&zone).copied());
         let instance = Instance {
-            endpoint: Endpoint { uri, uuid, expected_name },
+            endpoint: Endpoint {
+                uri,
+                uuid,
+                expected_name,
+                is_anonymous: is_anonymous == Some(true),
+            },
             name,
             distance: distance.unwrap_or(f64::INFINITY),
             rebalancer,

@@ -161,6 +161,11 @@ impl<'a> Table<'a> {
         self.entries.iter().find(|(name, _)| name == key).map(|(_, value)| *value)
     }
 
+    /// Returns whether the key was there.
+    pub fn remove(&mut self, key: &str) -> bool {
+        self.entries.extract_if(.., |(name, _)| name == key).count() > 0
+    }
+
     pub fn required(&mut self, key: &'static str) -> Option<&'a Value> {
         let value = self.raw(key);
         if value.is_none() {
@@ -193,13 +198,14 @@ impl<'a> Table<'a> {
     /// The keys that nothing asked for, each with the option that it may be a slip for.
     pub fn unknown_keys(&self) -> Vec<(&str, Option<&'static str>)> {
         let unknown = self.entries.iter().filter(|(key, _)| !self.asked.contains(&key.as_str()));
-        unknown.map(|(key, _)| (key.as_str(), self.closest(key))).collect()
+        unknown.map(|(key, _)| (key.as_str(), closest(key, &self.asked))).collect()
     }
+}
 
-    fn closest(&self, key: &str) -> Option<&'static str> {
-        let key = excerpt(key, 64).to_lowercase();
-        let scored = self.asked.iter().map(|known| (strsim::osa_distance(&key, known), *known));
-        let (distance, known) = scored.min()?;
-        (distance <= (known.len() / 4).clamp(1, 3)).then_some(known)
-    }
+/// The option that `key` may be a slip for.
+pub fn closest(key: &str, options: &[&'static str]) -> Option<&'static str> {
+    let key = excerpt(key, 64).to_lowercase();
+    let scored = options.iter().map(|known| (strsim::osa_distance(&key, known), *known));
+    let (distance, known) = scored.min()?;
+    (distance <= (known.len() / 4).clamp(1, 3)).then_some(known)
 }

@@ -42,6 +42,8 @@ pub struct Uri {
     pub address: Address,
     pub login: Option<String>,
     pub password: Option<Password>,
+    /// The network interface from whose address to connect.
+    pub interface: Option<String>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -60,6 +62,8 @@ pub enum UriError {
     TooLong,
     #[error("has a password but no login")]
     NoLogin,
+    #[error("names an interface, which a Unix socket cannot have")]
+    NeedlessInterface,
     #[error("asks for {0} '{1}', which is not supported; nothing is sent without it")]
     Unsupported(&'static str, String),
 }
@@ -107,19 +111,6 @@ impl fmt::Display for Address {
     }
 }
 
-/// Refuses a parameter that asks for protection which this client cannot give.
-fn check_parameter(name: &str, value: &str) -> Result<(), UriError> {
-    match name {
-        "transport" if value != "plain" => {
-            Err(UriError::Unsupported("transport", excerpt(value, 20)))
-        }
-        "auth_type" if value != "chap-sha1" => {
-            Err(UriError::Unsupported("auth_type", excerpt(value, 20)))
-        }
-        _ => Ok(()),
-    }
-}
-
 fn field<'a>(table: &'a Value, name: &str) -> Option<&'a Value> {
     let is_it = |key: &Value| label(key).is_some_and(|key| key == name);
     let value = match table {
@@ -130,6 +121,20 @@ fn field<'a>(table: &'a Value, name: &str) -> Option<&'a Value> {
 }
 
 impl Uri {
+    /// Refuses a parameter that asks for protection which this client cannot give.
+    fn take_parameter(&mut self, name: &str, value: &str) -> Result<(), UriError> {
+        let unsupported = |name| Err(UriError::Unsupported(name, excerpt(value, 20)));
+        match (name, &self.address) {
+            ("transport", _) if value != "plain" => return unsupported("transport"),
+            ("auth_type", _) if value != "chap-sha1" => return unsupported("auth_type"),
+            ("interface", Address::Unix(_)) => return Err(UriError::NeedlessInterface),
+            // Of several values Tarantool takes the first.
+            ("interface", _) => _ = self.interface.get_or_insert_with(|| value.to_owned()),
+            _ => {}
+        }
+        Ok(())
+    }
+
     /// Reads a string, a port number, or a table with `uri`, `login`, `password` and `params`.
     pub fn from_value(value: &Value) -> Result<Self, UriError> {
         let text = field(value, "uri").or(field(value, "1")).unwrap_or(value);
@@ -146,12 +151,14 @@ impl Uri {
                 return Err(UriError::NoLogin);
             }
         }
-        for name in ["transport", "auth_type"] {
+        for name in ["transport", "auth_type", "interface"] {
             let Some(given) = field(value, "params").and_then(|params| field(params, name)) else {
                 continue;
             };
             let given = label(field(given, "1").unwrap_or(given)).ok_or(UriError::Malformed)?;
-            check_parameter(name, &given)?;
+            // `params` override the query.
+            uri.interface.take_if(|_| name == "interface");
+            uri.take_parameter(name, &given)?;
         }
         Ok(uri)
     }
@@ -175,12 +182,12 @@ impl Uri {
             let mut readings = std::iter::once((None, text))
                 .chain(splits)
                 .filter_map(|(credentials, rest)| Self::reading(credentials, rest, parse_address));
-            let Some((uri, query)) = readings.next() else { continue };
+            let Some((mut uri, query)) = readings.next() else { continue };
             if readings.next().is_some() {
                 return Err(UriError::Ambiguous);
             }
             for (name, value) in query.split('&').filter_map(|pair| pair.split_once('=')) {
-                check_parameter(name, value)?;
+                uri.take_parameter(name, value)?;
             }
             return Ok(uri);
         }
@@ -205,6 +212,7 @@ impl Uri {
             address: parse_address(address)?,
             login: login.map(str::to_owned),
             password: password.map(|password| Password(password.into())),
+            interface: None,
         };
         Some((uri, query))
     }
@@ -221,9 +229,10 @@ impl fmt::Display for Uri {
 
 impl Serialize for Uri {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut fields = serializer.serialize_struct("Uri", 3)?;
+        let mut fields = serializer.serialize_struct("Uri", 4)?;
         fields.serialize_field("address", &self.address.to_string())?;
         fields.serialize_field("login", &self.login)?;
+        fields.serialize_field("interface", &self.interface)?;
         fields.serialize_field("safe", &self.to_string())?;
         fields.end()
     }
@@ -273,7 +282,11 @@ mod tests {
 
     #[test]
     fn no_formatter_shows_the_password() {
-        let uri = Uri::parse("u:secret@h:1").unwrap();
-        assert!(!format!("{uri} {uri:?}").contains("secret"));
+        // What does not depend on the password cannot show it, as text, as bytes or by its length.
+        let shown = |text| {
+            let uri = Uri::parse(text).unwrap();
+            format!("{uri} {uri:?} {uri:#?} {}", serde_json::to_string(&uri).unwrap())
+        };
+        assert_eq!(shown("u:secret@h:1"), shown("u:another one@h:1"));
     }
 }

@@ -63,9 +63,14 @@ fn still_starting() -> Trouble {
 
 /// The `message` of a vshard error, which arrives as JSON when a storage raised it.
 fn gist(message: &[u8]) -> String {
-    let text = String::from_utf8_lossy(message);
-    let inner = text.split_once(r#""message":""#).and_then(|(_, rest)| rest.split_once(r#"",""#));
-    excerpt(inner.map_or(&*text, |(inner, _)| inner), 300)
+    #[derive(Deserialize)]
+    struct Raised {
+        message: String,
+    }
+    match serde_json::from_slice::<Raised>(message) {
+        Ok(raised) => excerpt(raised.message, 300),
+        Err(_) => excerpt(message, 300),
+    }
 }
 
 /// The first value that a function returned. An error that it raised, or returned after a nil,
@@ -96,7 +101,9 @@ pub fn first_result<T: DeserializeOwned>(reply: &Reply) -> Result<T, Trouble> {
 pub fn check_name(endpoint: &Endpoint, found: Option<&str>) -> Result<(), Trouble> {
     let Some(expected) = endpoint.expected_name.as_deref() else { return Ok(()) };
     // An instance from before names has none yet, and its UUID has vouched for it.
-    if found == Some(expected) || found.is_none() && endpoint.uuid.is_some() {
+    // An anonymous replica never has one.
+    let may_lack_name = endpoint.uuid.is_some() || endpoint.is_anonymous;
+    if found == Some(expected) || found.is_none() && may_lack_name {
         return Ok(());
     }
     let found = found.map(|name| excerpt(name, 80));
@@ -121,7 +128,7 @@ pub struct Client {
 impl Client {
     /// `features` are the optional parts of the protocol that the caller can decode.
     pub async fn connect(endpoint: &Endpoint, features: &[u8]) -> Result<Self, Trouble> {
-        let stream = Stream::connect(&endpoint.uri.address).await.map_err(|error| {
+        let stream = Stream::connect(&endpoint.uri).await.map_err(|error| {
             Trouble::new(TroubleKind::Unreachable, format!("is unreachable: {error}"))
         })?;
         let mut client = Self {
@@ -284,5 +291,17 @@ impl Client {
 
     pub fn into_socket(self) -> io::Result<Socket> {
         self.stream.into_socket()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::gist;
+
+    #[test]
+    fn the_message_of_a_raised_error_is_read_wherever_it_stands_and_whatever_it_holds() {
+        assert_eq!(gist(br#"{"code":33,"message":"it is \"off\""}"#), r#"it is "off""#);
+        assert_eq!(gist(br#"{"prev":{"message":"inner","code":1},"message":"outer"}"#), "outer");
+        assert_eq!(gist(b"not JSON\n"), "not JSON\\n");
     }
 }

@@ -1,14 +1,17 @@
 //! A TCP or Unix connection: a `Stream` while the runtime drives it, a `Socket` once the host does.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
+use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{self, MsgFlags, sockopt};
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::{TcpSocket, TcpStream, UnixStream, lookup_host};
 
-use crate::config::Address;
+use crate::config::{Address, Uri};
+use crate::text::excerpt;
 
 /// Keeps idle connections known to firewalls and NAT, which forget them within minutes.
 const KEEPALIVE_SECONDS: u32 = 60;
@@ -39,13 +42,47 @@ fn before_end(length: usize) -> io::Result<usize> {
     }
 }
 
+/// Whether the two are of one family and, in IPv6, of one scope.
+fn can_reach(own: &SocketAddr, peer: &SocketAddr) -> bool {
+    let scope = |address: &SocketAddr| match address {
+        SocketAddr::V4(_) => None,
+        SocketAddr::V6(v6) => Some((v6.ip().is_loopback(), v6.ip().is_unicast_link_local())),
+    };
+    scope(own) == scope(peer)
+}
+
+/// Connects from an address of `interface`, as `net.box` does.
+async fn connect_from(interface: &str, host: &str, port: u16) -> io::Result<TcpStream> {
+    let own = getifaddrs()?.filter(|entry| entry.interface_name == interface).filter_map(|entry| {
+        let address = entry.address?;
+        let v6 = || address.as_sockaddr_in6().map(|v6| SocketAddr::from(*v6));
+        address.as_sockaddr_in().map(|v4| SocketAddr::from(*v4)).or_else(v6)
+    });
+    let own: Vec<_> = own.collect();
+    let text = format!("no interface '{}' has an address that suits it", excerpt(interface, 40));
+    let mut failure = io::Error::new(io::ErrorKind::AddrNotAvailable, text);
+    for peer in lookup_host((host, port)).await? {
+        let Some(source) = own.iter().find(|source| can_reach(source, &peer)) else { continue };
+        let socket = if peer.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.bind(*source)?;
+        match socket.connect(peer).await {
+            Ok(stream) => return Ok(stream),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
 impl Stream {
-    pub async fn connect(address: &Address) -> io::Result<Self> {
-        match address {
+    pub async fn connect(uri: &Uri) -> io::Result<Self> {
+        match &uri.address {
             Address::Unix(path) => Ok(Self::Unix(UnixStream::connect(path).await?)),
             Address::Tcp { host, port } => {
                 let host = host.as_deref().unwrap_or("localhost");
-                let stream = TcpStream::connect((host, *port)).await?;
+                let stream = match &uri.interface {
+                    Some(interface) => connect_from(interface, host, *port).await?,
+                    None => TcpStream::connect((host, *port)).await?,
+                };
                 stream.set_nodelay(true)?;
                 socket::setsockopt(&stream, sockopt::KeepAlive, &true)?;
                 socket::setsockopt(&stream, sockopt::TcpKeepIdle, &KEEPALIVE_SECONDS)?;

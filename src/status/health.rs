@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::alert::{Alert, Name, counted, list, some_of};
 use super::outline::Outline;
 use super::scene::{Member, Scene, Shard};
-use crate::config::MasterMode;
+use crate::config::{FailoverMode, MasterMode};
 use crate::routing::view::TroubleKind;
 
 pub fn alerts(scene: &Scene) -> Vec<Alert> {
@@ -94,14 +94,41 @@ fn drift(scene: &Scene) -> Vec<Alert> {
     alerts.collect()
 }
 
+/// Under a cluster config, the next reload would undo a change made with `box.cfg`.
+fn how_to_appoint(mode: FailoverMode) -> &'static str {
+    match mode {
+        FailoverMode::Off => {
+            "Give `database.mode: rw` to its most advanced instance alone, \
+             and reload the cluster config on each of them."
+        }
+        FailoverMode::Manual => {
+            "Name its most advanced instance as the replicaset's `leader`, \
+             and reload the cluster config on each of them."
+        }
+        FailoverMode::Election => {
+            "Its instances elect the master: see that a quorum of them runs and is connected. \
+             box.info.election shows the vote, and box.ctl.promote() starts one."
+        }
+        FailoverMode::Supervised => {
+            "The failover coordinator appoints the master: \
+             see that it runs and reaches these instances."
+        }
+    }
+}
+
 fn mastership(shard: &Shard) -> Option<Alert> {
     let claimants: Vec<_> = shard.claimants().collect();
     let id = shard.id;
     if claimants.len() > 1 {
         let names = labels(claimants.iter().copied());
         let message = format!("replicaset {id} has {} masters: {names}", claimants.len());
-        let advice = "Leave one: box.cfg{read_only = true} on the others, or, where masters are \
-                      fixed, the same master flags in every config.";
+        let advice = match shard.config.failover_mode {
+            Some(mode) => how_to_appoint(mode),
+            None => {
+                "Leave one: box.cfg{read_only = true} on the others, or, where masters are \
+                 fixed, the same master flags in every config."
+            }
+        };
         let alert = Alert::new(Name::MultipleMasters, message, advice);
         return Some(alert.about(claimants.iter().map(|member| member.id)));
     }
@@ -112,6 +139,7 @@ fn mastership(shard: &Shard) -> Option<Alert> {
     let states = shard.members.iter().map(|member| {
         let state = match member.answer {
             Err(trouble) if trouble.kind == TroubleKind::Denied => "refuses the login",
+            _ if member.is_anonymous => "is an anonymous replica",
             Err(_) => "gives no answer",
             Ok(_) if !is_writable(member) => "is read-only",
             Ok(report) if report.is_master => "says that it is master",
@@ -119,15 +147,16 @@ fn mastership(shard: &Shard) -> Option<Alert> {
         };
         format!("{} {state}", member.label)
     });
-    let advice = match &shard.config.master {
-        _ if shard.members.iter().all(|member| member.answer.is_err()) => {
+    let advice = match (&shard.config.master, shard.config.failover_mode) {
+        _ if shard.members.iter().all(|member| member.is_anonymous || member.answer.is_err()) => {
             "Mend what keeps its instances from answering."
         }
-        MasterMode::Auto => {
+        (MasterMode::Auto, Some(mode)) => how_to_appoint(mode),
+        (MasterMode::Auto, None) => {
             "Make its most advanced instance writable: box.cfg{read_only = false}, \
              or box.ctl.promote() with elections."
         }
-        MasterMode::Fixed(_) => {
+        (MasterMode::Fixed(_), _) => {
             "Give master = true to one running, writable instance, in every config."
         }
     };

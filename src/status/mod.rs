@@ -52,6 +52,8 @@ pub struct InstanceStatus {
     /// Without the password.
     pub uri: String,
     pub role: Role,
+    /// It cannot become master, so no transfer waits for it.
+    pub is_anonymous: bool,
     pub health: Health,
     /// Why it is down.
     pub cause: Option<Trouble>,
@@ -89,6 +91,7 @@ fn instance_status(scene: &Scene, shard: &Shard, member: &Member) -> InstanceSta
         name: member.label.clone(),
         uri: shard.config.instances[member.id].endpoint.uri.to_string(),
         role,
+        is_anonymous: member.is_anonymous,
         health,
         cause: member.answer.err().cloned(),
         lag: lag.filter(|lag| role == Role::Replica && lag.is_finite()),

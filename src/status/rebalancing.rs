@@ -175,6 +175,9 @@ fn waits(scene: &Scene, moves: &[Move]) -> Vec<Alert> {
             continue;
         };
         let is_awaited = |member: &&Member| {
+            if member.is_anonymous && master.is_ours() {
+                return false;
+            }
             // Our master knows better than an observer, who may just be unable to connect.
             let is_absent = match master.is_ours() {
                 true => master.stalled_replicas.contains(member.id),

@@ -14,6 +14,7 @@ pub struct Member<'a> {
     pub id: &'a InstanceId,
     /// Its name, or else its id, fit to print.
     pub label: String,
+    pub is_anonymous: bool,
     pub answer: Result<&'a Report, &'a Trouble>,
 }
 
@@ -80,6 +81,7 @@ impl<'a> Scene<'a> {
             let members = replicaset.instances.iter().map(|(id, instance)| Member {
                 id,
                 label: printable(instance.name.as_deref().unwrap_or(id.as_str())),
+                is_anonymous: instance.endpoint.is_anonymous,
                 answer: survey.answers[id].as_ref(),
             });
             Shard { id, config: replicaset, members: members.collect() }

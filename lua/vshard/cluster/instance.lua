@@ -52,6 +52,12 @@ function Instance:configure(options)
     self.options, self.label = options, ('%s (%s)'):format(self.id, details)
 end
 
+---An anonymous replica cannot become master. The config tells, so this holds while it is down.
+---@return boolean
+function Instance:is_anonymous()
+    return self.options.is_anonymous
+end
+
 ---The monitor has tried to reach it, and has failed.
 ---@return boolean
 function Instance:is_down()

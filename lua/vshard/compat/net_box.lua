@@ -94,10 +94,13 @@ end
 function NetBox.open(instance)
     local config, uri = instance.replicaset.cluster.config, instance.options.uri
     local password = config.native:password(instance.replicaset.id, instance.id)
+    -- Before 2.10, which brought `parse_many`, a URI has no parameters.
+    local params = uri.interface and require('uri').parse_many and { interface = uri.interface }
+    local address = params and { uri = uri.address, params = params } or uri.address
     local self = setmetatable({
         instance = instance,
         fetches_schema = config.options.connection_fetch_schema,
-        conn = require('net.box').connect(uri.address, {
+        conn = require('net.box').connect(address, {
             user = uri.login,
             password = password or uri.login and '',
             reconnect_after = RECONNECT_AFTER,

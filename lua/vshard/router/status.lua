@@ -18,6 +18,7 @@ local USAGE = 'Usage: cluster_status([{timeout = seconds above 0}])'
 ---@field name string
 ---@field uri string Without the password.
 ---@field role 'master'|'replica'|'unknown'
+---@field is_anonymous boolean
 ---@field health 'ok'|'behind'|'down'
 ---@field cause? { kind: string, text: string } Why it is down.
 ---@field lag? number

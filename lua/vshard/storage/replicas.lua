@@ -78,7 +78,7 @@ end
 function replicas.others()
     local others = {}
     for id, instance in pairs(state.replicaset.instances) do
-        others[id] = instance ~= state.instance and instance or nil
+        others[id] = instance ~= state.instance and not instance:is_anonymous() and instance or nil
     end
     return others
 end

@@ -2,6 +2,7 @@
 
 local Cluster = require('harness.cluster')
 local probe = require('harness.probe')
+local secrets = require('harness.secrets')
 local socket = require('socket')
 local t = require('harness.test')
 
@@ -38,9 +39,9 @@ t.test('a wrong password is named by the error and the alert, and is shown nowhe
     for _, text in ipairs({ err.message, alerts }) do
         t.contains(text, 'a1')
         t.contains(text, 'password')
-        t.lacks(text, 'hunter3')
+        secrets.check_hidden(text, 'hunter3')
     end
-    t.lacks(shown_by(router), 'hunter3')
+    secrets.check_hidden(shown_by(router), 'hunter3')
 
     cluster.a1.config.uri = Cluster.uri(cluster.a1.address)
     cluster:apply({ router })
@@ -51,14 +52,14 @@ t.test('no password is in a log, an error, info() or a printed object', function
     local cluster = Cluster.start({ replicasets = { 2 } })
     t.eq(probe.writer(cluster.router, 1), 'a1')
     t.contains(shown_by(cluster.router), cluster.a1.address)
-    t.lacks(shown_by(cluster.router), Cluster.PASSWORD)
+    secrets.check_hidden(shown_by(cluster.router), Cluster.PASSWORD)
 
     cluster.a1:kill()
-    t.lacks(t.show(probe.write_error(cluster.router, 1)), Cluster.PASSWORD)
+    secrets.check_hidden(t.show(probe.write_error(cluster.router, 1)), Cluster.PASSWORD)
     probe.wait_alert(cluster.router, 'MISSING_MASTER')
-    t.lacks(shown_by(cluster.router), Cluster.PASSWORD)
+    secrets.check_hidden(shown_by(cluster.router), Cluster.PASSWORD)
     local info = cluster.a2:call('vshard.storage.info', { with_services = true })
-    t.lacks(t.show(info) .. cluster.a1:log() .. cluster.a2:log(), Cluster.PASSWORD)
+    secrets.check_hidden(t.show(info) .. cluster.a1:log() .. cluster.a2:log(), Cluster.PASSWORD)
 end)
 
 t.test('upper-case UUIDs and a 64-bit bucket count work', function()
@@ -182,7 +183,7 @@ t.test('storages replicate with such a password, unless their Tarantool cannot',
     else
         t.contains(err, '.uri: this Tarantool cannot replicate')
     end
-    t.lacks(tostring(err) .. cluster.a1:log() .. cluster.a2:log(), 'hunter3')
+    secrets.check_hidden(tostring(err) .. cluster.a1:log() .. cluster.a2:log(), 'hunter3')
 end)
 
 t.test('a URI may be a bare port, a host name or a Unix socket', function()
@@ -206,4 +207,33 @@ t.test('a URI may be an IPv6 address', function()
     end
     local cluster = Cluster.start({ replicasets = { 1 } })
     reaches(cluster, Cluster.uri('[::1]:' .. listen(cluster, '[::1]:0')))
+end)
+
+t.test("a URI's interface is the one that connections leave from, or the error names it", function()
+    local cluster = Cluster.start({ replicasets = { 1 } })
+    local uri = cluster.a1.config.uri
+    cluster.a1.config.uri = { uri = uri .. '?interface=lo', params = { interface = 'absent0' } }
+    cluster:apply({ cluster.router })
+    t.wait('the cause in the error', function()
+        t.contains(probe.write_error(cluster.router, 1).message, "no interface 'absent0'")
+        return true
+    end)
+    local function conn_error()
+        return cluster.router:exec(function()
+            local replicas = select(2, next(vshard.router.routeall())).replicas
+            local conn = select(2, next(replicas)).conn
+            return conn:wait_state({ active = true, error = true, error_reconnect = true }, 30)
+                and tostring(conn.error)
+        end)
+    end
+    if require('harness.declared').is_at_least(3, 6) then
+        t.contains(conn_error(), 'absent0')
+    end
+    cluster.a1.config.uri = uri .. '?interface=lo'
+    cluster:apply({ cluster.router })
+    t.eq(probe.writer(cluster.router, 1), 'a1')
+    t.eq(conn_error(), 'nil')
+
+    cluster.a1.config.uri = 'unix/:' .. cluster.dir .. '/a1.sock?interface=lo'
+    t.throws('a Unix socket cannot have', cluster.apply, cluster, { cluster.router })
 end)

@@ -28,10 +28,11 @@ local function readable_uri(config, replicaset_id, id)
     local parts = config.options.sharding[replicaset_id].instances[id].uri
     local login, password = parts.login, config.native:password(replicaset_id, id)
     local credentials = login and ('%s%s@'):format(login, password and ':' .. password or '')
+    local params = parts.interface and { interface = parts.interface }
     for _, form in ipairs({
         host.lower(config:instance_source(replicaset_id, id).uri),
         (credentials or '') .. parts.address,
-        { uri = parts.address, login = login, password = password },
+        { uri = parts.address, login = login, password = password, params = params },
     }) do
         if is_read_as(form, login, password) then
             return form
@@ -83,8 +84,9 @@ end
 ---@return any[]?
 local function replication(config, replicaset_id, own_id)
     local ids, uris = {}, {}
-    for id in pairs(config.options.sharding[replicaset_id].instances) do
-        table.insert(ids, id)
+    for id, instance in pairs(config.options.sharding[replicaset_id].instances) do
+        -- Tarantool lets no member follow an anonymous replica.
+        ids[#ids + 1] = not instance.is_anonymous and id or nil
     end
     table.sort(ids)
     for _, id in ipairs(ids) do
@@ -137,7 +139,7 @@ return function(config, replicaset_id, id)
     local identity = {
         instance_uuid = options.instance_uuid or instance.uuid,
         replicaset_uuid = options.replicaset_uuid or replicaset.uuid,
-        instance_name = config:names_are_keys() and id or nil,
+        instance_name = config:names_are_keys() and not instance.is_anonymous and id or nil,
         replicaset_name = config:names_are_keys() and replicaset_id or nil,
     }
     if type(box.cfg) == 'function' then
@@ -157,7 +159,9 @@ return function(config, replicaset_id, id)
     if options.replication == nil then
         options.replication = replication(config, replicaset_id, id)
     end
-    if options.read_only == nil and replicaset.master.mode == 'fixed' then
+    if
+        options.read_only == nil and (replicaset.master.mode == 'fixed' or instance.is_anonymous)
+    then
         options.read_only = replicaset.master.id ~= id
     end
     return options

@@ -57,6 +57,9 @@ function info.brief(opts)
         end
     end
     local answer = { is_master = state.is_master, name = box.info.name }
+    if box.cfg.replication_anon and state.config:names_are_keys() then
+        answer.name = state.instance.id -- Tarantool gives it none, and callers check it.
+    end
     if opts.extended or opts.with_health then
         answer.health = health()
     end
