@@ -18,8 +18,9 @@ use vshard::status::audit;
 use vshard::status::rebalancing::State;
 use vshard::status::scene::Scene;
 use vshard::status::{ClusterStatus, assess};
+use vshard::text::printable;
 
-use crate::file::{LoadError, Source};
+use crate::file::{Coverage, LoadError, Source};
 use crate::render::{self, Page};
 
 /// How long `wait` gives instances for one look.
@@ -88,7 +89,8 @@ fn look(config: &Config, timeout: Duration) -> io::Result<ClusterStatus> {
 }
 
 pub fn check(source: &Source, output: &Output) -> Result<Outcome, Failure> {
-    let (config, problems, warnings) = match source.load() {
+    let mut coverage = Coverage::default();
+    let (config, problems, warnings) = match source.load(Some(&mut coverage)) {
         Ok(parsed) => (Some(parsed.config), Vec::new(), parsed.warnings),
         Err(LoadError::Invalid(ConfigError { problems, warnings })) => (None, problems, warnings),
         Err(unreadable) => return Err(unreadable.into()),
@@ -98,6 +100,8 @@ pub fn check(source: &Source, output: &Output) -> Result<Outcome, Failure> {
         "is_valid": checked.is_some(),
         "errors": problems,
         "warnings": warnings,
+        "tarantool": coverage.tarantool,
+        "not_checked": coverage.not_checked,
         "rebalancer": checked.as_ref().map(|(placement, _)| placement),
         "config": checked.as_ref().map(|(_, config)| config),
     });
@@ -107,6 +111,10 @@ pub fn check(source: &Source, output: &Output) -> Result<Outcome, Failure> {
             Some((placement, config)) => page.valid_config(&source.name(), config, placement),
             None => page.text(format!("{} is not a valid config.", source.name())),
         }
+        if let Some(version) = &coverage.tarantool {
+            page.text(format!("Judged by Tarantool {}.", printable(version)));
+        }
+        page.gaps(&coverage.not_checked);
     })?;
     Ok(if checked.is_some() { Outcome::Well } else { Outcome::Problem })
 }
@@ -117,7 +125,7 @@ pub fn status(
     watch: Option<Duration>,
     output: &Output,
 ) -> Result<Outcome, Failure> {
-    let config = source.load()?.config;
+    let config = source.load(None)?.config;
     let terminal = Term::stdout();
     loop {
         let status = look(&config, timeout)?;
@@ -139,7 +147,7 @@ pub fn status(
 }
 
 pub fn plan(source: &Source, timeout: Duration, output: &Output) -> Result<Outcome, Failure> {
-    let config = source.load()?.config;
+    let config = source.load(None)?.config;
     let survey = block_on(survey::survey(&config, timeout))?;
     let mut status = assess(&config, &survey);
     let is_known = status.replicasets.values().all(|replicaset| replicaset.ideal.is_some());
@@ -179,7 +187,7 @@ pub fn wait(
     interval: Duration,
     output: &Output,
 ) -> Result<Outcome, Failure> {
-    let config = source.load()?.config;
+    let config = source.load(None)?.config;
     let started = Instant::now();
     let time_left = || timeout.map_or(Duration::MAX, |all| all.saturating_sub(started.elapsed()));
     let style = ProgressStyle::with_template("[{bar:20.green}] {wide_msg}");
@@ -241,7 +249,7 @@ pub fn doctor(
     stuck_after: Duration,
     output: &Output,
 ) -> Result<Outcome, Failure> {
-    let config = source.load()?.config;
+    let config = source.load(None)?.config;
     let survey = block_on(survey::survey(&config, timeout.min(LOOK)))?;
     let scene = Scene::new(&config, &survey);
     let headless = scene.shards.iter().filter(|shard| shard.master().is_none());

@@ -52,7 +52,8 @@ fn instance_state(instance: &InstanceStatus, runs_rebalancer: bool) -> String {
     };
     let lag = instance.lag.filter(|lag| *lag >= 1.0).map(|lag| format!(", lag {lag:.0} s"));
     let job = if runs_rebalancer { ", rebalancer" } else { "" };
-    format!("{state}{}{job}", lag.unwrap_or_default())
+    let kind = if instance.is_anonymous { ", anonymous" } else { "" };
+    format!("{state}{kind}{}{job}", lag.unwrap_or_default())
 }
 
 fn amount(progress: &Progress) -> String {
@@ -178,6 +179,11 @@ impl Page {
         if !headless.is_empty() {
             self.text(format!("No master, and so no writes: {}", list(headless)));
         }
+        let anonymous = instances().filter(|(_, instance)| instance.endpoint.is_anonymous);
+        let anonymous: Vec<_> = anonymous.map(|(id, _)| id).collect();
+        if !anonymous.is_empty() {
+            self.text(format!("Anonymous, so no transfer waits for them: {}", list(anonymous)));
+        }
         self.placement(placement, |id| {
             let name = instances().find(|(key, _)| *key == id).and_then(|(_, i)| i.name.as_ref());
             name.map_or(id.to_string(), printable)
@@ -286,7 +292,11 @@ impl Page {
             counted(config.bucket_count, "bucket"),
             counted(config.sharding.len() as u64, "replicaset")
         ));
-        gaps.iter().for_each(|gap| self.text(format!("Not checked: {gap}")));
+        self.gaps(gaps);
         self.alerts(alerts);
+    }
+
+    pub fn gaps(&mut self, gaps: &[String]) {
+        gaps.iter().for_each(|gap| self.text(format!("Not checked: {gap}")));
     }
 }

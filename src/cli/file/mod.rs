@@ -12,6 +12,8 @@ use rmpv::Value;
 use vshard::config::{self, ConfigError, Parsed, Remark};
 use vshard::text::{excerpt, printable};
 
+pub use declarative::Coverage;
+
 /// A thousand replicasets of three take half a megabyte.
 const FILE_BYTES: u64 = 32 * 1024 * 1024;
 
@@ -32,10 +34,12 @@ pub struct Source {
     /// Let a Lua config read this environment variable; may be repeated
     #[arg(long = "env", value_name = "NAME")]
     variables: Vec<String>,
+    #[command(flatten)]
+    judge: declarative::tarantool::Choice,
 }
 
 pub enum LoadError {
-    /// There is no text to judge.
+    /// There is no text to judge, or no Tarantool where one was named.
     Unreadable(String),
     Invalid(ConfigError),
 }
@@ -87,9 +91,50 @@ fn check_keys(value: &Value, path: &str) -> Result<(), Remark> {
     Ok(())
 }
 
+fn name_of(file: &Path) -> String {
+    printable(file.as_os_str().as_encoded_bytes())
+}
+
+/// `variables` are those of the environment that a Lua file may read. An empty file gives nil.
+fn read_tree(
+    file: &Path,
+    format: Option<Format>,
+    variables: &[String],
+    warnings: &mut Vec<Remark>,
+) -> Result<Value, LoadError> {
+    let unreadable = |why| LoadError::Unreadable(format!("cannot read {}: {why}", name_of(file)));
+    let bytes = read_bytes(file).map_err(|error| unreadable(error.to_string()))?;
+    let format = format.ok_or_else(|| {
+        unreadable("its name does not end in .lua, .json or .yaml; give --format".to_owned())
+    })?;
+    // UTF-8, or whatever a byte order mark says.
+    let (text, _, is_mangled) = encoding_rs::UTF_8.decode(&bytes);
+    let tree = match format {
+        // Lua's strings and comments are bytes, in any encoding.
+        Format::Lua if is_mangled => lua::read(bytes.clone(), variables.to_vec()),
+        Format::Lua => lua::read(text.as_bytes().to_vec(), variables.to_vec()),
+        _ if is_mangled => {
+            let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+            Err(at_line(line_of(&text, offset), "is not UTF-8; save it as UTF-8"))
+        }
+        Format::Json => read_json(&text),
+        Format::Yaml => yaml::read(&text, warnings),
+    };
+    let tree = tree.map_err(|problem| {
+        // Text pasted from a web page has them, and no editor shows them.
+        let odd_space = text.find('\u{a0}').map(|offset| {
+            at_line(line_of(&text, offset), "has a no-break space in place of a space")
+        });
+        let warnings = odd_space.into_iter().collect();
+        LoadError::Invalid(ConfigError { problems: vec![problem], warnings })
+    })?;
+    check_keys(&tree, "")?;
+    Ok(tree)
+}
+
 impl Source {
     pub fn name(&self) -> String {
-        printable(self.file.as_os_str().as_encoded_bytes())
+        name_of(&self.file)
     }
 
     fn format(&self) -> Option<Format> {
@@ -102,43 +147,22 @@ impl Source {
         })
     }
 
-    pub fn load(&self) -> Result<Parsed, LoadError> {
-        let unreadable = |why| LoadError::Unreadable(format!("cannot read {}: {why}", self.name()));
-        let bytes = read_bytes(&self.file).map_err(|error| unreadable(error.to_string()))?;
-        let format = self.format().ok_or_else(|| {
-            unreadable("its name does not end in .lua, .json or .yaml; give --format".to_owned())
-        })?;
-        // UTF-8, or whatever a byte order mark says.
-        let (text, _, is_mangled) = encoding_rs::UTF_8.decode(&bytes);
+    /// With `coverage`, all of a cluster config is judged that can be, and it tells how much.
+    pub fn load(&self, coverage: Option<&mut Coverage>) -> Result<Parsed, LoadError> {
         let mut warnings = Vec::new();
-        let tree = match format {
-            // Lua's strings and comments are bytes, in any encoding.
-            Format::Lua if is_mangled => lua::read(bytes.clone(), self.variables.clone()),
-            Format::Lua => lua::read(text.as_bytes().to_vec(), self.variables.clone()),
-            _ if is_mangled => {
-                let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
-                Err(at_line(line_of(&text, offset), "is not UTF-8; save it as UTF-8"))
-            }
-            Format::Json => read_json(&text),
-            Format::Yaml => yaml::read(&text, &mut warnings),
-        };
-        let tree = tree.map_err(|problem| {
-            // Text pasted from a web page has them, and no editor shows them.
-            let odd_space = text.find('\u{a0}').map(|offset| {
-                at_line(line_of(&text, offset), "has a no-break space in place of a space")
-            });
-            let warnings = odd_space.into_iter().collect();
-            LoadError::Invalid(ConfigError { problems: vec![problem], warnings })
-        })?;
-        check_keys(&tree, "")?;
-        let mut checked = match declarative::is_cluster_config(&tree) {
-            true => declarative::parse(&tree),
-            false => config::parse(&tree),
-        };
+        let mut checked =
+            match read_tree(&self.file, self.format(), &self.variables, &mut warnings)? {
+                Value::Nil => Err(Remark::new("", "the file is empty").into()),
+                tree if declarative::is_cluster_config(&tree) => {
+                    declarative::parse(self, tree, &mut warnings, coverage)
+                }
+                tree => config::parse(&tree).map_err(LoadError::Invalid),
+            };
         match &mut checked {
             Ok(parsed) => parsed.warnings.append(&mut warnings),
-            Err(error) => error.warnings.append(&mut warnings),
+            Err(LoadError::Invalid(error)) => error.warnings.append(&mut warnings),
+            Err(LoadError::Unreadable(_)) => {}
         }
-        checked.map_err(LoadError::Invalid)
+        checked
     }
 }

@@ -142,5 +142,5 @@ pub fn read(text: &str, warnings: &mut Vec<Remark>) -> Result<Value, Remark> {
     warnings.extend(reader.first_merge.map(|line| {
         at_line(line, "<< is merged here, but Tarantool's own YAML reader leaves it as a key")
     }));
-    tree.ok_or(Remark::new("", "the file is empty"))
+    Ok(tree.unwrap_or(Value::Nil))
 }

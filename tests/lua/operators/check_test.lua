@@ -37,9 +37,16 @@ t.test('one cluster reads the same from Lua, JSON, YAML and a Tarantool 3 config
     t.eq(expected.config.sharding.west.weight, 2.5)
     t.eq(expected.config.sharding.east.instances.east2.uri.safe, 'storage@127.0.0.1:3302')
     t.eq(expected.rebalancer.replicaset, 'west')
-    for _, name in ipairs({ 'cluster.lua', 'cluster.yaml', 'declarative.yaml' }) do
+    for _, name in ipairs({ 'cluster.lua', 'cluster.yaml' }) do
         t.eq({ check(name, sample(name)) }, { expected, 0 }, name)
     end
+    -- These are what Tarantool passes of its own accord.
+    local config = expected.config
+    config.rebalancer_max_sending, config.box_cfg_mode = 1, 'manual'
+    config.schema_management_mode = 'manual_access'
+    config.sharding.east.failover_mode, config.sharding.west.failover_mode = 'off', 'off'
+    local derived, code = check('c.yaml', sample('declarative.yaml'), '--no-tarantool')
+    t.eq({ derived.config, derived.rebalancer, code }, { config, expected.rebalancer, 0 })
 end)
 
 t.test('a byte order mark, CRLF, UTF-16 and an upper-case extension change nothing', function()
@@ -138,7 +145,7 @@ end)
 
 t.test('conditional sections of a Tarantool 3 config are not skipped in silence', function()
     local text = sample('declarative.yaml') .. 'conditional: [{if: tarantool_version > 3.0.0}]\n'
-    t.eq(check('c.yaml', text).warnings[1].path, 'conditional')
+    t.eq(check('c.yaml', text, '--no-tarantool').warnings[1].path, 'conditional')
 end)
 
 t.test('a Lua config cannot reach the system', function()
@@ -234,7 +241,14 @@ t.test("none of the command's crates is in the module", function()
     file:close()
     -- A crate leaves the paths of its sources in whatever links it.
     t.ok(module:find('/tokio-1', 1, true))
-    for _, crate in ipairs({ 'clap_builder', 'console', 'encoding_rs', 'indicatif', 'saphyr' }) do
+    for _, crate in ipairs({
+        'clap_builder',
+        'console',
+        'encoding_rs',
+        'glob',
+        'indicatif',
+        'saphyr',
+    }) do
         t.ok(not module:find('/' .. crate .. '-', 1, true), crate)
     end
 end)

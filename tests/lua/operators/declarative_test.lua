@@ -1,6 +1,7 @@
 -- The command on a cluster that Tarantool 3 runs from the same file.
 
 local Cluster = require('harness.cluster')
+local Declared = require('harness.declared')
 local command = require('operators.command')
 local fio = require('fio')
 local paths = require('harness.paths')
@@ -65,4 +66,31 @@ t.test('the command derives from a cluster config what Tarantool does', function
         'CONFIG_DRIFT: the config on east1, west1 differs: sharding.west.lock is false, not true',
     })
     t.eq(#command.json({ 'doctor', file, '--stuck-after', '0.01' }).findings.lost, 30)
+end)
+
+t.test('the advice for a missing master fits the failover mode', function()
+    local cluster = Declared.new()
+    cluster:start({ 'east1', 'east2', 'west1', 'front1' })
+    cluster:bootstrap()
+    cluster.east.leader, cluster.west.database = nil, { mode = 'ro' }
+    cluster:reload()
+    local function check(status)
+        local advice = {}
+        for _, alert in ipairs(status.alerts) do
+            advice[alert.name == 'MISSING_MASTER' and alert.replicaset or ''] = alert.advice
+        end
+        t.contains(advice.east, '`leader`')
+        t.contains(advice.west, 'database.mode: rw')
+        t.lacks(advice.east .. advice.west, 'read_only')
+        return true
+    end
+    t.wait('the advice', function()
+        return check(command.json({ 'status', cluster.file }))
+            and check(cluster:eval('front1', 'return vshard.router.cluster_status()'))
+    end)
+    for mode, advice in pairs({ election = 'quorum', supervised = 'coordinator' }) do
+        cluster.east.replication.failover = mode
+        cluster:save()
+        command.explains(cluster.file, { advice })
+    end
 end)
