@@ -3,7 +3,8 @@
 TARANTOOL ?= tarantool
 # The Lua that `module`, `install` and `rock` are for: 5.1 (Tarantool and LuaJIT) or 5.4.
 # LuaRocks does not pass it, but passes headers that it has found to be of that version.
-ifeq ($(origin LUA_INCDIR),command line)
+# Only Tarantool's own LuaRocks goes on without any, and the build needs none.
+ifeq ($(origin LUA_INCDIR) $(notdir $(wildcard $(LUA_INCDIR)/lua.h)),command line lua.h)
 override LUA_VERSION := \
 	$(shell awk '$$2 == "LUA_VERSION_NUM" { print "5." $$3 % 100 }' '$(LUA_INCDIR)/lua.h')
 endif
@@ -21,15 +22,16 @@ $(error vshard builds for Lua 5.1 (Tarantool, LuaJIT) and Lua 5.4, not for "$(LU
 endif
 
 MODULE := build/$(LUA_VERSION)/vshard/native.so
-COMMAND := $(if $(wildcard src/cli),build/bin/vshard)
-FEATURES := $(FEATURE_5.1) $(FEATURE_5.4) $(if $(COMMAND),cli)
+COMMAND := build/bin/vshard
+RELEASE_COMMAND := build/release/vshard
+FEATURES := $(FEATURE_5.1) $(FEATURE_5.4) cli
 
 # Directories are listed too: removing a file changes nothing else.
 MODULE_SOURCES := Cargo.toml Cargo.lock $(wildcard build.rs .cargo/config.toml) \
 	$(shell find src -path src/cli -prune -o -print)
 COMMAND_SOURCES := $(MODULE_SOURCES) $(shell find src -path 'src/cli/*')
 MANIFESTS := $(wildcard Cargo.toml fuzz/Cargo.toml)
-LUA_DIRS := $(wildcard lua tests examples benches)
+LUA_DIRS := $(wildcard lua src tests examples benches)
 
 # The release before this one, which the tests run beside it.
 PREVIOUS_COMMIT := 61969ed
@@ -38,7 +40,7 @@ PREVIOUS_MODULE := build/previous/build/5.1/vshard/native.so
 FUZZ_TARGETS ?= frames msgpack uri config
 FUZZ_SECONDS ?= 600
 
-ROCKSPEC := rockspec/vshard-scm-1.rockspec
+ROCKSPEC := rockspec/vshard-0.1.42-1.rockspec
 # A binary rock's name does not tell its Lua, so each Lua needs a directory.
 ROCK_DIR := dist$(if $(filter 5.4,$(LUA_VERSION)),/lua5.4)
 ROCK_TREE := $(CURDIR)/build/rock-$(LUA_VERSION)
@@ -62,8 +64,8 @@ build/%/vshard/native.so: $(MODULE_SOURCES)
 	cargo build --release --lib --features $(FEATURE_$*) --target-dir '$(CARGO_TARGET_DIR)'
 	install -D '$(CARGO_TARGET_DIR)/release/libvshard.so' $@
 
-# The command mostly waits for the network. Unoptimised, it reuses what the lints compile.
-build/bin/vshard: $(COMMAND_SOURCES)
+# For work in the checkout. Unoptimised, it reuses what the lints compile.
+$(COMMAND): $(COMMAND_SOURCES)
 	cargo build --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
 	install -D -s '$(CARGO_TARGET_DIR)/debug/vshard' $@
 
@@ -82,6 +84,10 @@ $(PREVIOUS_MODULE):
 	cargo build --locked --release --lib --features luajit \
 		--manifest-path build/previous/Cargo.toml --target-dir '$(CARGO_TARGET_DIR)'
 	install -D -s '$(CARGO_TARGET_DIR)/release/libprevious.so' $@
+
+$(RELEASE_COMMAND): $(COMMAND_SOURCES)
+	cargo build --release --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
+	install -D '$(CARGO_TARGET_DIR)/release/vshard' $@
 
 setup-%:
 	@TARANTOOL='$(TARANTOOL)' scripts/setup.sh $*
@@ -108,7 +114,7 @@ lint-lua: setup-lint
 test-rust: ## Run the Rust tests
 	cargo test --locked
 
-test-lua: setup-suites build previous ## Run the Lua suites on real clusters; SUITE=text picks files
+test-lua: setup-suites build $(RELEASE_COMMAND) previous ## Run the Lua suites on real clusters; SUITE=text picks files
 	$(TARANTOOL) tests/lua/run.lua $(SUITE)
 
 format: setup-lint ## Format the Rust and the Lua
@@ -136,21 +142,26 @@ fuzz: setup-fuzz ## Fuzz each of FUZZ_TARGETS for FUZZ_SECONDS
 
 # Not `make --pack-binary-rock`: LuaRocks 3.8 has that install into the system's tree, and packs
 # nothing.
-rock: setup-rock ## Leave a binary rock for LUA_VERSION in dist/
+rock: setup-rock rock-files ## Leave a binary rock for LUA_VERSION in dist/
 	rm -rf '$(ROCK_TREE)'
-	luarocks --lua-version=$(LUA_VERSION) --tree '$(ROCK_TREE)' make $(ROCKSPEC)
+	mkdir -p '$(ROCK_TREE)'
+	set -e; glibc=$$(scripts/glibc.sh $(MODULE) $(RELEASE_COMMAND)); \
+		needs="This binary rock needs glibc $$glibc or later."; \
+		sed "s/Building needs .*/$$needs/" $(ROCKSPEC) >'$(ROCK_TREE)/$(notdir $(ROCKSPEC))'; \
+		echo "$$needs"
+	luarocks --lua-version=$(LUA_VERSION) --tree '$(ROCK_TREE)' make '$(ROCK_TREE)'/*.rockspec
 	mkdir -p '$(ROCK_DIR)'
 	cd '$(ROCK_DIR)' && luarocks --lua-version=$(LUA_VERSION) --tree '$(ROCK_TREE)' pack vshard
 
 # The two passes of LuaRocks, which gives LUADIR, LIBDIR and BINDIR.
-rock-files: $(MODULE) $(COMMAND)
+rock-files: $(MODULE) $(RELEASE_COMMAND)
 
 install: rock-files
 	$(foreach dir,LUADIR LIBDIR BINDIR,$(if $($(dir)),,$(error $(dir) is not set)))
 	mkdir -p '$(LUADIR)'
 	cp -R lua/. '$(LUADIR)'
-	install -D $(MODULE) '$(LIBDIR)/vshard/native.so'
-	$(if $(COMMAND),install -D $(COMMAND) '$(BINDIR)/vshard')
+	install -D -s $(MODULE) '$(LIBDIR)/vshard/native.so'
+	install -D -s $(RELEASE_COMMAND) '$(BINDIR)/vshard'
 
 clean: ## Remove what was built
 	rm -rf build dist fuzz/target

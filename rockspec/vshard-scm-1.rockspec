@@ -9,7 +9,8 @@ description = {
     summary = 'Sharding for Tarantool: an independent implementation of vshard, in Rust',
     detailed = [[
         Routers and storages that take the configs of tarantool/vshard and speak its protocol.
-        The router also runs in LuaJIT and Lua 5.4. Building needs Rust and GNU make.
+        The router also runs in LuaJIT and Lua 5.4.
+        Building needs Rust and GNU make.
     ]],
     license = 'BSD-2-Clause',
     labels = { 'tarantool', 'database', 'sharding' },

@@ -8,6 +8,7 @@ local shared = require('harness.shared')
 local t = require('harness.test')
 
 local ROCKSPEC = 'rockspec/vshard-scm-1.rockspec'
+local VERSIONED = 'rockspec/vshard-0.1.42-1.rockspec'
 
 local function clean_environment()
     local env = os.environ()
@@ -28,6 +29,25 @@ local function new_directory()
         fio.rmtree(dir)
     end)
     return dir
+end
+
+local function read(path)
+    local file = assert(io.open(path, 'rb'))
+    local text = file:read('*a')
+    file:close()
+    return text
+end
+
+local function write(path, text)
+    local file = assert(io.open(path, 'wb'))
+    file:write(text)
+    file:close()
+end
+
+local function needs_program(name)
+    if select(2, process.run({ '/bin/sh', '-c', 'command -v "$0"', name })) ~= 0 then
+        t.skip(name .. ' is not on PATH')
+    end
 end
 
 -- Runs a LuaRocks command that installs the rock in a new tree, and returns the tree.
@@ -101,6 +121,68 @@ local function works(tree, lua_version, host, ending)
     t.eq({ said.before, said.after }, { master.name, replica.name }, output)
 end
 
+-- The files that a clone has. Unless BUILD_FROM_GIT is set, it is spared the compiling.
+local function fresh_clone()
+    local dir = new_directory()
+    if os.getenv('BUILD_FROM_GIT') then
+        run({ 'git', 'clone', '--quiet', paths.root, dir }, paths.root)
+    else
+        run({ 'make', 'rock-files' }, paths.root)
+        local script = 'git ls-files -z | xargs -0 cp --parents -t "$0" && '
+            .. 'cp -R --parents -t "$0" build/5.1 build/release'
+        run({ '/bin/sh', '-ec', script, dir }, paths.root)
+    end
+    return dir
+end
+
+local function runs_the_example(dir)
+    local example = read(paths.root .. '/README.md'):match('```lua\n(.-)```')
+    example = example:gsub('127%.0%.0%.1:3301', Cluster.free_address())
+    example = example:gsub('local cfg = {', '%0 feedback_enabled = false,')
+    write(dir .. '/example.lua', example)
+    -- The second run finds the files of the first.
+    for _ = 1, 2 do
+        t.contains(run({ paths.tarantool, 'example.lua' }, dir), 'Ada is in bucket ')
+    end
+end
+
+for _, tool in ipairs({ 'tarantoolctl', 'tt' }) do
+    t.test(("the README's line for %s works in a clone, and its example"):format(tool), function()
+        local first_block = read(paths.root .. '/README.md'):match('```sh(\n.-)```')
+        local line = t.ok(first_block:match('\n(' .. tool .. ' rocks [^\n]*)'), first_block)
+        needs_program(tool)
+        local clone = fresh_clone()
+        run({ '/bin/sh', '-c', line }, clone)
+        runs_the_example(clone)
+        local script = "require('roles.vshard') print(package.search('vshard')) os.exit()"
+        t.contains(run({ paths.tarantool, '-e', script }, clone), clone .. '/.rocks/')
+    end)
+
+    t.test(('%s keeps the rock for an application that pins 0.1.42'):format(tool), function()
+        needs_program(tool)
+        local app = new_directory()
+        run({ tool, 'rocks', 'make', '--tree', app .. '/.rocks', VERSIONED }, paths.root)
+        write(
+            app .. '/app-scm-1.rockspec',
+            "package = 'app' version = 'scm-1' source = { url = '/dev/null' } "
+                .. "dependencies = { 'vshard == 0.1.42', 'vshard >= 0.1.41-1' } "
+                .. "build = { type = 'none' }"
+        )
+        -- The only server is an empty directory, so a pin that is not met is an error.
+        run({ tool, 'rocks', 'make', '--only-server=' .. new_directory() }, app)
+        local script = "print('ours:', require('vshard').consts.VSHARD_RS_VERSION ~= nil) os.exit()"
+        t.contains(run({ paths.tarantool, '-e', script }, app), 'ours:\ttrue')
+    end)
+end
+
+t.test('the two rockspecs differ in their version alone, which is the one reported', function()
+    local function parts(rockspec)
+        return read(paths.root .. '/' .. rockspec):match("^(.-)\nversion = '(.-)'[^\n]*(.*)")
+    end
+    local head, _, tail = parts(ROCKSPEC)
+    t.eq({ parts(VERSIONED) }, { head, require('vshard.consts').VERSION .. '-1', tail })
+end)
+
 -- In the checkout, the `make` that LuaRocks runs finds everything built.
 
 t.test('the rock for Lua 5.1 serves Tarantool and LuaJIT, which exit cleanly', function()
@@ -117,12 +199,43 @@ t.test('the rock for Lua 5.4 serves it, and it exits cleanly', function()
     works(tree, '5.4', 'lua5.4', 'return')
 end)
 
-t.test('make rock leaves a binary rock that installs anywhere', function()
+local binary_rock = shared(function()
     local dir = new_directory()
     run({ 'make', 'rock', 'ROCK_DIR=' .. dir }, paths.root)
-    local rocks = fio.glob(dir .. '/vshard-scm-1.*.rock')
+    local rocks = fio.glob(dir .. '/vshard-0.1.42-1.*.rock')
     t.eq(#rocks, 1, rocks)
-    works(install('5.1', 'install', rocks[1], dir), '5.1', paths.tarantool, 'exit')
+    return rocks[1], install('5.1', 'install', rocks[1], dir)
+end)
+
+t.test('make rock leaves a binary rock that installs anywhere', function()
+    works(select(2, binary_rock()), '5.1', paths.tarantool, 'exit')
+end)
+
+t.test("Tarantool's own tool installs the binary rock where Tarantool finds it", function()
+    needs_program('tarantoolctl')
+    local app = new_directory()
+    run({ 'tarantoolctl', 'rocks', 'install', (binary_rock()) }, app)
+    runs_the_example(app)
+end)
+
+t.test('the binary rock is stripped, has the release command, and names its glibc', function()
+    local _, tree = binary_rock()
+    local shown = run({ 'luarocks', '--lua-version=5.1', '--tree', tree, 'show', 'vshard' }, tree)
+    local named, newest = tonumber(shown:match('needs%s+glibc%s+2%.(%d+)')), 0
+    for _, file in ipairs({ '/lib/lua/5.1/vshard/native.so', '/bin/vshard' }) do
+        local listing = run({ 'readelf', '--sections', '--version-info', tree .. file }, tree)
+        t.contains(listing, '.text')
+        t.lacks(listing, '.symtab')
+        t.lacks(listing, '.debug_info')
+        for minor in listing:gmatch('GLIBC_2%.(%d+)') do
+            newest = math.max(newest, tonumber(minor))
+        end
+    end
+    t.eq(named, newest, shown)
+    local function build_id(file)
+        return t.ok(run({ 'readelf', '--notes', file }, tree):match('Build ID: (%x+)'), file)
+    end
+    t.eq(build_id(tree .. '/bin/vshard'), build_id(paths.root .. '/build/release/vshard'))
 end)
 
 t.test('the rockspec builds from a git+file:// URL', function()
@@ -130,13 +243,9 @@ t.test('the rockspec builds from a git+file:// URL', function()
         t.skip('it compiles the last commit anew, which takes minutes; set BUILD_FROM_GIT=1')
     end
     local dir = new_directory()
-    local source = assert(io.open(paths.root .. '/' .. ROCKSPEC))
-    local text = source:read('*a'):gsub("'git%+file://[^']*'", function()
+    local text = read(paths.root .. '/' .. ROCKSPEC):gsub("'git%+file://[^']*'", function()
         return ('%q'):format('git+file://' .. paths.root)
     end)
-    source:close()
-    local copy = assert(io.open(dir .. '/vshard-scm-1.rockspec', 'w'))
-    copy:write(text)
-    copy:close()
+    write(dir .. '/vshard-scm-1.rockspec', text)
     works(install('5.1', 'build', 'vshard-scm-1.rockspec', dir), '5.1', 'luajit', 'return')
 end)
