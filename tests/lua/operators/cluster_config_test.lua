@@ -72,6 +72,9 @@ local MISTAKES = {
     { '[storage]', '[storage, ruoter]', EAST .. 'sharding.roles', 'expected a list' },
     { '[storage]', '[rebalancer]', EAST .. 'sharding.roles', "needs 'storage'" },
     { '2: {}', '2: {sharding: {lock: true}}', EAST .. 'instances.east2.sharding.lock', 'whole' },
+    { '{login: storage}', "''", 'iproto.advertise.sharding', 'expected a map' },
+    { 'login', 'logn', 'iproto.advertise.sharding.logn', "mean 'login'" },
+    { 'east2: {}', 'east2:', EAST .. 'instances.east2', 'an empty one is {}' },
     { '[sharding]', '[replication]', 'credentials.users.storage.roles', "lacks 'sharding'" },
 }
 

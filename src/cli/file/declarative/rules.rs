@@ -31,6 +31,22 @@ const SHARDING_ROLES: [&str; 3] = ["router", "storage", "rebalancer"];
 const READ_IN_FULL: [&str; 6] =
     ["groups", "include", "instances", "leader", "replicasets", "sharding"];
 
+/// The maps of a section that sharding reads from. The first is the section itself.
+const MAPS: [&str; 11] = [
+    "",
+    "credentials",
+    "credentials.users",
+    "database",
+    "iproto",
+    "iproto.advertise",
+    "iproto.advertise.peer",
+    "iproto.advertise.sharding",
+    "replication",
+    "roles_cfg",
+    "sharding",
+];
+const URI_PARTS: [&str; 4] = ["login", "params", "password", "uri"];
+
 /// Each section once, by its path, with its number in a scope.
 fn sections<'a>(scopes: &[Scope<'a>]) -> BTreeMap<String, (usize, &'a Value)> {
     let of = |scope: &Scope<'a>| [0, 1, 2, 3].map(|n| (scope.path(n), (n, scope.sections[n])));
@@ -42,6 +58,31 @@ pub fn unread_keys(scopes: &[Scope]) -> BTreeSet<String> {
     keys.filter(|(key, _)| !READ_IN_FULL.contains(&&**key)).map(|(key, _)| shown(&key)).collect()
 }
 
+fn unknown(key: &str, known: &[&'static str]) -> String {
+    let hint = closest(key, known).map(|meant| format!("; did you mean '{meant}'?"));
+    format!("is unknown to Tarantool{}", hint.unwrap_or_default())
+}
+
+/// What would otherwise be read as if it were absent.
+fn shape_problems(path: &str, section: &Value) -> Vec<Remark> {
+    let mut problems = Vec::new();
+    for map in MAPS {
+        let keys = map.split_terminator('.');
+        let (path, value) = keys
+            .fold((path.to_owned(), section), |(path, value), key| (join(&path, key), &value[key]));
+        if !value.is_nil() && !value.is_map() && *value != Value::Array(Vec::new()) {
+            problems.push(Remark::new(&path, "expected a map of options; an empty one is {}"));
+        } else if map.starts_with("iproto.advertise.") {
+            let strangers = entries(value).filter(|(key, _)| !URI_PARTS.contains(&&**key));
+            problems.extend(
+                strangers
+                    .map(|(key, _)| Remark::new(&join(&path, &key), unknown(&key, &URI_PARTS))),
+            );
+        }
+    }
+    problems
+}
+
 fn option_problem(key: &str, value: &Value, section: usize) -> Option<String> {
     let known = [&GLOBAL_OPTIONS[..], &REPLICASET_OPTIONS, &["zone"]].concat();
     let has = |wanted| texts(value).any(|role| role == wanted);
@@ -50,10 +91,7 @@ fn option_problem(key: &str, value: &Value, section: usize) -> Option<String> {
         _ if !known.contains(&key) && role::takes(key) => {
             format!("is unknown to Tarantool; give it in the roles_cfg of the role {}", role::NAME)
         }
-        _ if !known.contains(&key) => match closest(key, &known) {
-            Some(meant) => format!("is unknown to Tarantool; did you mean '{meant}'?"),
-            None => "is unknown to Tarantool".to_owned(),
-        },
+        _ if !known.contains(&key) => unknown(key, &known),
         _ if value.is_nil() => return None,
         _ if section < 3 && GLOBAL_OPTIONS.contains(&key) => {
             "is for the whole cluster; give it at the top of the file".to_owned()
@@ -122,10 +160,8 @@ fn leader_problem(scope: &Scope) -> Option<Remark> {
 pub fn problems(scopes: &[Scope]) -> BTreeSet<Remark> {
     let mut problems = BTreeSet::new();
     for (path, (number, section)) in sections(scopes) {
+        problems.extend(shape_problems(&path, section));
         let (path, options) = (join(&path, "sharding"), &section["sharding"]);
-        if !options.is_nil() && !options.is_map() && options != &Value::Array(Vec::new()) {
-            problems.insert(Remark::new(&path, "expected a map of options"));
-        }
         problems.extend(entries(options).filter_map(|(key, value)| {
             Some(Remark::new(&join(&path, &key), option_problem(&key, value, number)?))
         }));
