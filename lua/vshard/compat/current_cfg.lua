@@ -2,6 +2,7 @@
 -- in. It is a copy that can be edited and given to `cfg` again, so it holds the passwords.
 
 local consts = require('vshard.consts')
+local declarative = require('vshard.declarative')
 local host = require('vshard.host')
 
 ---@param config vshard.Config
@@ -21,6 +22,10 @@ return function(config, keeps_box_options)
         or consts.TIMEOUT_INFINITY
     for _, replicaset in pairs(cfg.sharding) do
         replicaset.weight = host.lower(replicaset.weight) or 1
+        if declarative.cluster_config() then
+            -- Tarantool expects its own table back, and this was added to it.
+            replicaset.failover_mode = nil
+        end
     end
     for _, key in ipairs(keeps_box_options and {} or config.box_keys) do
         cfg[key] = nil

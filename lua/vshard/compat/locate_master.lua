@@ -3,17 +3,18 @@
 
 local call = require('vshard.cluster.call')
 local choice = require('vshard.cluster.choice')
-local consts = require('vshard.consts')
 local host = require('vshard.host')
 
 local TIMEOUT = 5
+-- An instance that was last seen down or disabled gets this long to show that it is back.
+local SECOND_CHANCE = 0.1
 
 ---@param instance vshard.Instance
 ---@param deadline number
 ---@return boolean? is_master Nil if it did not say.
 local function ask(instance, deadline)
     if instance.view.trouble then
-        deadline = math.min(deadline, host.clock() + consts.CALL_TIMEOUT_MIN)
+        deadline = math.min(deadline, host.clock() + SECOND_CHANCE)
     end
     local link = choice.link_to(instance.replicaset, instance, deadline)
     local info = link and call.finish(call.start(link, call.SERVICE, { 'info' }), deadline)

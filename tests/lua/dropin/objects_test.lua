@@ -201,6 +201,24 @@ t.test("a restarted master's schema can be read before its storage is configured
     end))
 end)
 
+t.test('a router and a storage can be idled as Cartridge does it, and used again', function()
+    local nodes = Cluster.start({ replicasets = { 1 }, master = 'fixed' })
+    local alone =
+        { [nodes.a.id] = { replicas = { [nodes.a1.id] = { uri = nodes.a1.config.uri } } } }
+    nodes.router:exec(function(sharding)
+        local router = vshard.router.static
+        router:cfg({ bucket_count = router.total_bucket_count, sharding = sharding })
+        router:discovery_set('off')
+    end, alone)
+    nodes.a1:exec(function(sharding, id)
+        vshard.storage.cfg({ bucket_count = 30, read_only = false, sharding = sharding }, id)
+        vshard.storage.internal.this_replica:detach_conn()
+    end, alone, nodes.a1.id)
+    t.eq(probe.write_error(nodes.router, 1).name, 'MISSING_MASTER')
+    nodes:apply()
+    t.eq(probe.writer(nodes.router, 1), 'a1')
+end)
+
 t.test('a late reply is a TimedOut error from Tarantool 2.10 on, as in net.box', function()
     local node = Cluster.new():add_node('node'):spawn()
     local types = node:exec(function()

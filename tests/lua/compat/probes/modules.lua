@@ -85,6 +85,19 @@ function probes.helpers()
         hash.strcrc32(i, key)
         hash.mpcrc32(i, key)
     end
+    for case, replicasets in pairs({
+        weights = { a = { weight = 1 }, b = { weight = 2 }, c = { weight = 0 } },
+        pins = { { weight = 1, pinned_count = 20 }, { weight = 1 }, { weight = 1 } },
+    }) do
+        probe.see('calculate_etalon_balance: ' .. case, function()
+            require('vshard.replicaset').calculate_etalon_balance(replicasets, 30)
+            local counts = {}
+            for key, replicaset in pairs(replicasets) do
+                counts[key] = replicaset.etalon_bucket_count
+            end
+            return counts
+        end)
+    end
     local version = require('vshard.version')
     for _, text in ipairs({
         _TARANTOOL,
