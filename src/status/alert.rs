@@ -25,6 +25,7 @@ pub enum Name {
     MultipleRebalancers,
     RebalancingBlocked,
     DrainBlocked,
+    BucketGcError,
     DoubledBuckets,
     LostBuckets,
     StuckTransfer,

@@ -69,7 +69,13 @@ pub fn assess(scene: &Scene, plan: Option<&Plan>, alerts: &mut Vec<Alert>) -> Re
     let moves = plan.map(|plan| plan.moves.clone()).unwrap_or_default();
     // Routes are carried out to their end, even once the disbalance is within the threshold.
     let left = moves.iter().map(|step| u64::from(step.count)).sum::<u64>().max(scene.routed());
-    let mut obstacles = Vec::new();
+    // A schema is worth an alert before it is in the way of any move.
+    let is_involved = |id: &ReplicasetId| moves.iter().any(|m| m.from == *id || m.to == *id);
+    let (mut obstacles, ahead): (Vec<_>, Vec<_>) = (scene.shards.iter())
+        .filter_map(schema_obstacle)
+        .partition(|alert| alert.replicaset.as_ref().is_some_and(is_involved));
+    alerts.extend(ahead);
+    alerts.extend(scene.shards.iter().filter_map(collector_problem));
     if left > 0 {
         obstacles.extend(absent_rebalancer(scene, &placement, &runners, left));
         obstacles.extend(waits(scene, &moves));
@@ -218,6 +224,23 @@ fn complaints(member: &Member) -> Vec<Alert> {
     }
     let alert = |(message, advice)| Alert::new(Name::RebalancingBlocked, message, advice);
     found.into_iter().map(|pair| alert(pair).about([member.id])).collect()
+}
+
+fn schema_obstacle(shard: &Shard) -> Option<Alert> {
+    let (master, reason) = (shard.master()?, shard.master_report()?.schema_obstacle.as_ref()?);
+    let message =
+        format!("no bucket can reach or leave {}: {}", master.label, excerpt(reason, 400));
+    let advice = "Change that space. Moves then go on by themselves.";
+    Some(Alert::new(Name::RebalancingBlocked, message, advice).at(shard.id).about([master.id]))
+}
+
+fn collector_problem(shard: &Shard) -> Option<Alert> {
+    let (master, reason) = (shard.master()?, shard.master_report()?.collector_problem.as_ref()?);
+    let message =
+        format!("{} cannot delete buckets that have left: {}", master.label, excerpt(reason, 400));
+    let advice = "Mend the cause; the collector tries again by itself. \
+                  Until then those buckets cannot come back to this replicaset.";
+    Some(Alert::new(Name::BucketGcError, message, advice).at(shard.id).about([master.id]))
 }
 
 /// What no amount of rebalancing takes off a replicaset of weight 0.

@@ -41,6 +41,10 @@ pub struct Report {
     /// Present where the rebalancer runs.
     pub rebalancer: Option<Rebalancer>,
     pub sender: Option<Sender>,
+    /// From a master: what in its spaces keeps every bucket from coming or going.
+    pub schema_obstacle: Option<String>,
+    /// From a master: why it has long been unable to delete a bucket that has left.
+    pub collector_problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -41,9 +41,9 @@ local function define_helpers()
     end
 end
 
--- The newest first, and again, since foreign keys can keep a space from being dropped.
+-- Foreign keys can keep a space from being dropped, until they are removed in the first round.
 local function drop_spaces()
-    for _ = 1, 2 do
+    for _ = 1, 3 do
         for _, row in ipairs(box.space._space:select(box.space.kv.id, { iterator = 'GT' })) do
             local space = box.space[row.id]
             if not pcall(space.drop, space) then

@@ -95,6 +95,12 @@ function transfers.send(node, bucket, replicaset, opts)
     return sent, err
 end
 
+-- Checks that a call returned nil and an error, whose name or message has that text.
+function transfers.refused(text, result, err)
+    t.eq(result, nil)
+    t.contains(('%s: %s'):format(t.ok(err).name, err.message), text)
+end
+
 -- Sends a bucket, trying again while the cluster is not ready for that.
 function transfers.must_send(node, bucket, replicaset)
     t.wait('bucket ' .. bucket .. ' to leave', function()

@@ -71,7 +71,7 @@ end)
 
 t.test('a transfer that is called off while its destination hesitates holds nothing', function()
     local cluster = get_cluster()
-    local is_reserved = cluster.b1:exec(function(uri, source)
+    local answer, refusal = cluster.b1:exec(function(uri, source)
         local buckets = require('vshard.storage.bucket.records')
         app.conn = require('net.box').connect(uri)
         local offer =
@@ -81,9 +81,10 @@ t.test('a transfer that is called off while its destination hesitates holds noth
         local reply = app.conn:call('vshard.storage._call', args, { is_async = true })
         assert(app.conn:call('vshard.storage._call', { 'transfer_abort', 1 }))
         buckets.release({ 5 })
-        return reply:wait_result(30)[1] == true
+        local results, err = reply:wait_result(30)
+        return results and results[1], results and results[2] or require('vshard.error').make(err)
     end, Cluster.uri(cluster.b1.address), cluster.a.id)
-    t.eq(is_reserved, false)
+    transfers.refused('the source has called it off', answer, refusal)
     t.ok(transfers.send(cluster.a1, 5, cluster.b, probe.PATIENT))
 end)
 

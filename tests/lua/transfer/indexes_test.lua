@@ -36,10 +36,29 @@ local function fill_typed_spaces(bucket)
     end
 end
 
+-- What `vshard doctor` is told of rows that have no bucket here, by space.
+local function strays(node)
+    local found = {}
+    local request = { part = 'stray_rows', arg = 30 }
+    for _, stray in ipairs(node:call('vshard.storage._call', 'report', request)) do
+        found[stray.space] = { stray.bucket, stray.rows }
+    end
+    return found
+end
+
+local function counts(node, bucket)
+    local all = {}
+    for name, content in pairs(schemas.contents(node)) do
+        all[name] = { tostring(bucket), content[1] }
+    end
+    return all
+end
+
 for _, engine in ipairs({ 'memtx', 'vinyl' }) do
     t.test(('rows of %s move whatever type holds their bucket id'):format(engine), function()
         local cluster, bucket = schemas.start(create_typed_spaces, engine, TYPES)
         cluster.a1:exec(fill_typed_spaces, bucket)
+        t.eq(strays(cluster.a1), {})
         schemas.moves(cluster, bucket)
     end)
 
@@ -98,7 +117,10 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
             end
         end
         cluster.a1:exec(fill, bucket)
+        t.eq(strays(cluster.a1), {})
         schemas.moves(cluster, bucket)
+        cluster.a1:exec(fill, bucket)
+        t.eq(strays(cluster.a1), counts(cluster.a1, bucket))
     end)
 end
 
@@ -167,6 +189,7 @@ for _, case in ipairs(FLAWED) do
         local err = schemas.stays(cluster, bucket)
         t.eq(err.name, 'TRANSFER_FAILED')
         t.contains(err.message, cluster.a.id .. ', index bucket_id of space odd')
+        schemas.wait_alert(cluster, cluster.a1, 'REBALANCING_BLOCKED', 'space odd')
         cluster.a1:exec(function()
             box.space.odd.index.bucket_id:drop()
             box.space.odd:create_index('bucket_id', { parts = { 2, 'unsigned' } })

@@ -110,7 +110,10 @@ t.test('a reference that is never used ends with its timeout or its connection',
     )
 
     t.eq(conn:call('vshard.storage._call', { 'storage_ref', 2, 1000 }), 14)
-    t.eq(transfers.send(cluster.a1, 2, cluster.b, { ref_timeout = 0.1 }), nil)
+    transfers.refused(
+        'STORAGE_IS_REFERENCED',
+        transfers.send(cluster.a1, 2, cluster.b, { ref_timeout = 0.1 })
+    )
     conn:close()
     t.ok(transfers.send(cluster.a1, 2, cluster.b, { ref_timeout = 10 }))
 end)

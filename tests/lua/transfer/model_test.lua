@@ -1,6 +1,11 @@
 -- What the simulator's model takes for granted of a storage, staged on real ones.
 
+local paths = require('harness.paths')
+
+package.path = paths.root .. '/tests/?.lua;' .. package.path
+
 local Cluster = require('harness.cluster')
+local Gate = require('chaos.gate')
 local t = require('harness.test')
 local transfers = require('harness.transfers')
 
@@ -70,23 +75,28 @@ t.test('a destination that gives a transfer up drops no bucket that it did not r
     transfers.wait_holding(cluster.a1, 1, 'readonly', 0)
     t.ok(cluster.b1:call('vshard.storage.bucket_force_create', 1))
     transfers.fill(cluster.b1, 1, 10)
-    local is_sent = cluster.a1:exec(function()
+    local function let_go()
         assert(vshard.storage.bucket_unrefrw(1))
-        return select(2, app.sender:join()) == true
-    end)
-    t.eq(is_sent, false)
+        return select(2, app.sender:join())
+    end
+    transfers.refused('Duplicate key', cluster.a1:exec(let_go))
     transfers.must_send(cluster.a1, 2, cluster.b)
     t.eq(transfers.holding(cluster.b1, 1), { 'active', 10 })
 end)
 
 t.test("a send that waits for catch-up does not take back its predecessor's transfer", function()
-    local cluster = start({ 2, 1, 1 })
+    local gate
+    local cluster = start({ 2, 1, 1 }, function(unstarted)
+        local address = Cluster.free_address()
+        gate = Gate.open(address, unstarted.a1.address)
+        unstarted.a2.config.replication = { Cluster.uri(address) }
+    end)
+    t.defer(function()
+        gate:close()
+    end)
     -- While the destination is silent, recovery must leave the record alone.
     cluster.b1:freeze()
-    local sources = cluster.a2:exec(function()
-        return box.cfg.replication
-    end)
-    transfers.cut_off(cluster.a2)
+    gate:set_stalled(true)
     cluster.a1:exec(function(destination)
         box.space._bucket:replace({ 1, 'sending', destination, { generation = 1 } })
     end, cluster.b.id)
@@ -95,13 +105,24 @@ t.test("a send that waits for catch-up does not take back its predecessor's tran
     t.wait('a2 to lead', function()
         return transfers.master(cluster.a) == cluster.a2
     end)
-    local sent = cluster.a2:exec(function(destination, replication)
-        require('fiber').new(function()
-            box.cfg({ replication = replication })
+    -- Once the send has begun to wait, the record arrives. On a slow machine that wait may run out.
+    local status_at_start = cluster.a2:exec(function(destination)
+        app.outcome = require('fiber').channel(1)
+        require('fiber').create(function()
+            local sent, err
+            repeat
+                sent, err = vshard.storage.bucket_send(1, destination)
+            until sent or err.name ~= 'MASTER_NOT_SYNCED'
+            app.outcome:put({ sent, err })
         end)
-        return vshard.storage.bucket_send(1, destination)
-    end, cluster.c.id, sources)
-    t.eq(sent, nil)
+        return box.space._bucket:get(1).status
+    end, cluster.c.id)
+    t.eq(status_at_start, 'active')
+    gate:set_stalled(false)
+    local function outcome()
+        return unpack(app.outcome:get(), 1, 2)
+    end
+    transfers.refused('TRANSFER_IS_IN_PROGRESS', cluster.a2:exec(outcome))
     cluster:sync(cluster.a)
     t.eq(transfers.holding(cluster.a2, 1), { 'sending', 0 })
     cluster.b1:thaw()
@@ -119,7 +140,7 @@ t.test('sync waits for a replica that the config knows by name alone', function(
     }, 'a1')
     local resume = transfers.cut_off(cluster.a2)
     transfers.fill(cluster.a1, 1, 1)
-    t.eq(cluster.a1:call('vshard.storage.sync', 0.1), nil)
+    transfers.refused('Timeout exceeded', cluster.a1:call('vshard.storage.sync', 0.1))
     resume()
     t.eq(cluster.a1:call('vshard.storage.sync', 30), true)
 end)

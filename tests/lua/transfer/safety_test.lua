@@ -64,7 +64,8 @@ for _, kind in ipairs({ 'ours', 'upstream' }) do
         cluster:set_writable(cluster.b1, false)
         cluster:set_writable(cluster.b2, true)
         t.eq(transfers.holding(cluster.b2, 1)[1], 'receiving')
-        t.eq(transfers.send(cluster.a1, 1, cluster.b, { timeout = 2 }), nil)
+        local reason = kind == 'ours' and 'MASTER_NOT_SYNCED' or 'BUCKET_ALREADY_EXISTS'
+        transfers.refused(reason, transfers.send(cluster.a1, 1, cluster.b, { timeout = 2 }))
         mend()
         t.eq(transfers.wait_one_owner(cluster, 1, rows), 'a')
         transfers.must_send(cluster.a1, 1, cluster.b)
@@ -76,7 +77,7 @@ t.test("upstream's source keeps every row when a replica of our destination stop
     local cluster = start({ kind = { a1 = 'upstream', a2 = 'upstream' } })
     transfers.fill(cluster.a1, 1, 3000)
     local mend = break_at_row(cluster.b2, 1e6 + 2999)
-    t.eq(transfers.send(cluster.a1, 1, cluster.b), nil)
+    transfers.refused(cluster.b2.id, transfers.send(cluster.a1, 1, cluster.b))
     t.eq(transfers.holding(cluster.a1, 1)[2], 3000)
     mend()
     t.eq(transfers.wait_one_owner(cluster, 1, 3000), 'a')
@@ -92,7 +93,10 @@ t.test(
         cluster.a1:kill()
         cluster:set_writable(cluster.a2, true)
         t.eq(transfers.holding(cluster.a2, 1), { 'sending', 10 })
-        t.eq(cluster.a2:call('vshard.storage.call', 1, 'write', 'app.whoami'), nil)
+        transfers.refused(
+            'TRANSFER_IS_IN_PROGRESS',
+            cluster.a2:call('vshard.storage.call', 1, 'write', 'app.whoami')
+        )
 
         cluster.a.config.replicas[cluster.a1.id] = nil
         cluster:apply()

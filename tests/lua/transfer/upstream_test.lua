@@ -128,7 +128,9 @@ for _, old in ipairs({ 'a2', 'b1' }) do
             cluster.a.config.weight = 0
             cluster:start_storage(cluster.a1, true)
             transfers.wait_complaint(cluster.a1, 'PEER_TOO_OLD')
-            t.eq(transfers.send(cluster.a1, 1, cluster.b), nil)
+            -- A new master cannot catch up with a replica that it may not ask.
+            local reason = old == 'a2' and 'MASTER_NOT_SYNCED' or 'PEER_TOO_OLD'
+            transfers.refused(reason, transfers.send(cluster.a1, 1, cluster.b))
             t.eq(cluster.a1:call('vshard.storage.buckets_info', 1)[1].generation, 0)
             t.eq(cluster.a1:call('vshard.storage.info').bucket.active, 15)
         end

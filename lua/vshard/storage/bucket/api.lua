@@ -2,6 +2,7 @@
 
 local atomic = require('vshard.storage.bucket.atomic')
 local bootstrap = require('vshard.storage.bootstrap')
+local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
@@ -252,7 +253,10 @@ end
 ---@return table<integer, table>
 function api.buckets_info(id)
     local infos, space = setmetatable({}, map_mt), buckets.space()
-    for _, tuple in ipairs(space and space:select(host.lower(id)) or {}) do
+    if not space then
+        return infos
+    end
+    for _, tuple in space:pairs(host.lower(id)) do
         local bucket = tuple[1]
         local record = buckets.get(bucket) --[[@as vshard.Record]]
         local access = buckets.look_up_access(bucket)
@@ -267,6 +271,7 @@ function api.buckets_info(id)
             ro_lock = access < buckets.READ or nil,
             rw_lock = access < buckets.WRITE or nil,
         }
+        breathe()
     end
     return infos
 end
@@ -288,6 +293,7 @@ function api.buckets_discovery(opts)
                 next_from = tuple[1] + 1
                 break
             end
+            breathe()
         end
     end
     return opts ~= nil and { buckets = ids, next_from = next_from } or ids
@@ -296,7 +302,7 @@ end
 ---@return table<integer, any> spaces By id.
 function api.sharded_spaces()
     local spaces = {}
-    for _, space in ipairs(rows.spaces()) do
+    for _, space in ipairs(rows.usable_spaces()) do
         spaces[space.id] = space
     end
     return spaces

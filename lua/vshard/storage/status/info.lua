@@ -8,6 +8,7 @@ local gc = require('vshard.storage.gc')
 local host = require('vshard.host')
 local load = require('vshard.storage.load')
 local mover = require('vshard.storage.mover')
+local problems = require('vshard.storage.status.problems')
 local rebalancer = require('vshard.storage.rebalancer')
 local recovery = require('vshard.storage.recovery')
 local replicas = require('vshard.storage.replicas')
@@ -133,12 +134,15 @@ local function check_services(raise)
             end
         end
     end
-    local blocker = load.blocker()
-    if blocker then
-        raise(STATUS.YELLOW, 'REBALANCING_BLOCKED', blocker)
+    local found = problems(load.blocker())
+    if found.obstacle then
+        raise(STATUS.YELLOW, 'REBALANCING_BLOCKED', found.obstacle)
     end
-    if gc:lasting_problem() then
-        raise(STATUS.YELLOW, 'BUCKET_GC_ERROR', gc.problem)
+    if found.blocker then
+        raise(STATUS.YELLOW, 'REBALANCING_BLOCKED', found.blocker)
+    end
+    if found.collector then
+        raise(STATUS.YELLOW, 'BUCKET_GC_ERROR', found.collector)
     end
     if tasks.recent_crash() then
         raise(STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', tasks.recent_crash())

@@ -4,15 +4,19 @@
 local Eraser = require('vshard.storage.bucket.rows.eraser')
 local Reader = require('vshard.storage.bucket.rows.reader')
 local breathe = require('vshard.storage.bucket.breathe')
+local errors = require('vshard.error')
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
 local shard_index = require('vshard.storage.bucket.rows.shard_index')
+local strays = require('vshard.storage.bucket.rows.strays')
 local synchro = require('vshard.storage.bucket.rows.synchro')
 local write = require('vshard.storage.bucket.rows.write')
 
 local rows = write.shared
 
 rows.spaces = schema.spaces
+rows.usable_spaces = schema.usable_spaces
+rows.strays = strays
 rows.select = scan.tuples
 rows.insert = write.insert
 rows.eraser = Eraser.new
@@ -28,6 +32,12 @@ function rows.check(names)
         schema.space(name)
     end
     synchro.check(spaces)
+end
+
+---@return string? reason Why `check` would raise an error.
+function rows.obstacle()
+    local ok, err = pcall(rows.check)
+    return not ok and (errors.name_of(err) and err.reason or errors.describe(err)) or nil
 end
 
 ---@param ids integer[]

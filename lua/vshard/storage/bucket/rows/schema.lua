@@ -32,6 +32,15 @@ function schema.spaces()
     return spaces
 end
 
+---@return any[] spaces Those whose rows can be found by their bucket.
+function schema.usable_spaces()
+    local spaces = {}
+    for _, space in ipairs(schema.spaces()) do
+        spaces[#spaces + 1] = not shard_index.flaw(shard_index.find(space)) and space or nil
+    end
+    return spaces
+end
+
 ---Raises an error unless there is such a space, and its rows can be moved.
 ---@param name string|integer
 ---@return any space
