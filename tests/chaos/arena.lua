@@ -36,17 +36,24 @@ local function add_gates(replicaset)
     replicaset.master = replicaset[1]
 end
 
-function Arena.new(sizes)
+function Arena.new(sizes, variant)
     local self = setmetatable({ lives = 0, salvaged = {}, moved = 0, trapped = 0 }, Arena)
+    self.masters = variant.masters
+    local config = {
+        bucket_count = BUCKET_COUNT,
+        failover_ping_timeout = 1,
+        rebalancer_max_sending = 3,
+        replication_connect_timeout = 30,
+        replication_sync_timeout = 0.1,
+    }
+    for key, value in pairs(variant.config or {}) do
+        config[key] = value
+    end
     Cluster.start({
         replicasets = sizes,
-        config = {
-            bucket_count = BUCKET_COUNT,
-            failover_ping_timeout = 1,
-            rebalancer_max_sending = 3,
-            replication_connect_timeout = 30,
-            replication_sync_timeout = 0.1,
-        },
+        master = self.masters.mode,
+        engine = variant.engine,
+        config = config,
         prepare = function(cluster)
             self.cluster = cluster
             for _, replicaset in ipairs(cluster.replicasets) do
@@ -58,6 +65,11 @@ function Arena.new(sizes)
         end,
     })
     self.cluster:add_router('second_router')
+    for _, replicaset in ipairs(self.cluster.replicasets) do
+        replicaset.master:exec(workload.open_accounts, variant.engine, workload.BUCKET_SUM)
+    end
+    self.cluster:sync()
+    self.masters.begin(self)
     Cluster.each(self.cluster.storages, function(node)
         self:enlist(node)
     end)
@@ -70,7 +82,7 @@ end
 
 function Arena:launch(node, is_writable)
     local config = table.deepcopy(self.cluster.config)
-    config.read_only = not is_writable
+    self.masters.adjust(config, is_writable)
     self.lives = self.lives + 1
     local life = self.lives
     node:spawn():exec(workload.install_storage, node.replicaset.name, life, disk_of(node))
@@ -96,8 +108,28 @@ function Arena:kill(node)
 end
 
 function Arena:promote(node)
-    self.cluster:set_writable(node, true)
+    self.masters.promote(self, node)
     node.replicaset.master = node
+end
+
+function Arena:demote(node)
+    self.masters.demote(self, node)
+end
+
+function Arena:settle()
+    self.masters.settle(self)
+end
+
+-- Gives a node the config as it is when the node is free to take it.
+function Arena:configure(node)
+    node.turn = node.turn or fiber.channel(1)
+    node.turn:put(true)
+    local func = node.id and 'vshard.storage.cfg' or 'vshard.router.cfg'
+    local ok, err = pcall(node.call, node, func, self.cluster.config, node.id)
+    node.turn:get()
+    if not ok then
+        error(err, 0)
+    end
 end
 
 -- Notes how much of a dead instance's log lives on in the others, and deletes its files. It will
@@ -111,7 +143,7 @@ function Arena:destroy_disk(node)
             end
         end
     end
-    self.salvaged[disk_of(node)] = t.wait('the survivors to agree', function()
+    local salvaged = t.wait('the survivors to agree', function()
         local agreed
         for _, other in ipairs(node.replicaset) do
             if other ~= node then
@@ -122,9 +154,13 @@ function Arena:destroy_disk(node)
         end
         return agreed
     end)
+    self.salvaged[disk_of(node)] = not self.masters.is_synchronous and salvaged or nil
     for _, file in ipairs(fio.listdir(node.dir)) do
-        if file ~= 'node.log' then
-            fio.unlink(node.dir .. '/' .. file)
+        local path = node.dir .. '/' .. file
+        if fio.path.is_dir(path) then
+            fio.rmtree(path)
+        elseif file ~= 'node.log' then
+            fio.unlink(path)
         end
     end
     node.disks = node.disks + 1
@@ -157,7 +193,7 @@ function Arena:set_weights(weights, random)
     Cluster.each(self.cluster.storages, function(node)
         fiber.sleep(random(30) / 1000)
         t.ok(node:is_running(), node.name .. ' has ended by itself')
-        node:call('vshard.storage.cfg', self.cluster.config, node.id)
+        self:configure(node)
     end)
 end
 
@@ -190,7 +226,10 @@ end
 
 -- Waits, with no help to the cluster, and tells what the masters say if that is in vain.
 function Arena:await(what, condition)
-    local ok, err = pcall(t.wait, what, condition, PATIENCE)
+    local ok, err = pcall(t.wait, what, function()
+        self.masters.refresh(self)
+        return condition()
+    end, PATIENCE)
     if not ok then
         error(('%s\n%s'):format(err, t.show(self:complaints())), 0)
     end
@@ -225,6 +264,7 @@ end
 -- Stops the load. Returns the record that `history.judge` takes, without the holdings.
 function Arena:stop_load()
     local record = { bucket_count = BUCKET_COUNT, salvaged = self.salvaged }
+    record.bucket_sum = workload.BUCKET_SUM
     record.writes, record.maps, record.violations = {}, 0, {}
     for _, router in ipairs(self.cluster.routers) do
         local writes, maps, violations = router:exec(workload.stop_router)

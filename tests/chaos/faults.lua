@@ -42,8 +42,10 @@ function faults.lost_disk(arena, blow)
     arena:promote(blow.replica)
     fiber.sleep(blow.duration)
     -- Tarantool 2.6 can leave a row out of a new replica if it is committed as the join begins.
-    arena.cluster:set_writable(blow.replica, false)
-    arena.cluster:sync(blow.replicaset)
+    if not arena.masters.is_synchronous then
+        arena:demote(blow.replica)
+        arena.cluster:sync(blow.replicaset)
+    end
     arena:start(blow.master, false)
     arena:promote(blow.replica)
 end
@@ -74,11 +76,11 @@ function faults.frozen_failover(arena, blow)
     fiber.sleep(blow.duration)
     blow.master:thaw()
     fiber.sleep(blow.duration / 2)
-    arena.cluster:set_writable(blow.master, false)
+    arena:demote(blow.master)
 end
 
 function faults.switchover(arena, blow)
-    arena.cluster:set_writable(blow.master, false)
+    arena:demote(blow.master)
     arena.cluster:sync(blow.replicaset)
     arena:promote(blow.replica)
 end
@@ -87,7 +89,7 @@ end
 function faults.hasty_switchover(arena, blow)
     blow.master.log_gate:set_stalled(true)
     fiber.sleep(blow.duration / 2)
-    arena.cluster:set_writable(blow.master, false)
+    arena:demote(blow.master)
     arena:promote(blow.replica)
     fiber.sleep(blow.duration / 2)
     blow.master.log_gate:set_stalled(false)

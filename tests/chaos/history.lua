@@ -47,6 +47,33 @@ local function check_holdings(record, report)
     return copies
 end
 
+-- A lost update, a deleted row that has come back, or a copy that was made during a write each
+-- change what a bucket's account and coins add up to. The loss of a whole transaction does not.
+local function check_sums(record, report)
+    for name, holding in pairs(record.holdings) do
+        local sums = {}
+        for _, row in ipairs(holding.purse) do
+            sums[row[2]] = (sums[row[2]] or 0) + row[3]
+        end
+        for _, bucket in ipairs(holding.buckets) do
+            local sum = sums[bucket.id] or 0
+            if sum ~= record.bucket_sum then
+                report(
+                    'bucket %d on %s adds up to %d, not %d',
+                    bucket.id,
+                    name,
+                    sum,
+                    record.bucket_sum
+                )
+            end
+            sums[bucket.id] = nil
+        end
+        for id in pairs(sums) do
+            report('%s has coins or the account of bucket %d, but not the bucket', name, id)
+        end
+    end
+end
+
 -- Two owners at once show even if one has gone since: all nodes read the same clock, and a
 -- bucket's writes may pass to another replicaset only with a higher generation.
 local function check_succession(receipts, bucket, report)
@@ -68,19 +95,23 @@ local function check_succession(receipts, bucket, report)
     end
 end
 
--- `record` has `bucket_count`; `writes`; `holdings`, by replicaset; and `salvaged`, which gives
--- for each destroyed disk the LSN up to which its log lives on. Returns violations and counts.
+-- `record` has `bucket_count`; `bucket_sum`; `writes`; `holdings`, by replicaset; and `salvaged`,
+-- which gives for each destroyed disk the LSN up to which its log lives on. Returns violations
+-- and counts.
 function history.judge(record)
     local violations, by_bucket = {}, {}
-    local counts = { acknowledged = 0, refused = 0, unknown = 0, lost_with_a_disk = 0 }
+    local counts =
+        { acknowledged = 0, refused = 0, unknown = 0, lost_with_a_disk = 0, coins_deleted = 0 }
     local function report(format, ...)
         table.insert(violations, format:format(...))
     end
     local copies = check_holdings(record, report)
+    check_sums(record, report)
     for _, write in ipairs(record.writes) do
         local found, receipt = copies[write.id] or 0, write.receipt
         local kind = receipt and 'acknowledged' or REFUSALS[write.error] and 'refused' or 'unknown'
         counts[kind] = counts[kind] + 1
+        counts.coins_deleted = counts.coins_deleted + (receipt and not receipt.coin and 1 or 0)
         if found > 1 then
             report('write %d to bucket %d ran %d times', write.id, write.bucket, found)
         elseif found == 1 and kind == 'refused' then

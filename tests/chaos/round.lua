@@ -63,9 +63,9 @@ local function aim(replicaset, kind, random)
 end
 
 -- Returns violations, and counts of what was done. `tell` takes a line about each fault.
-return function(seed, fault_count, tell)
+return function(seed, variant, fault_count, tell)
     local random = generator(seed)
-    local arena = Arena.new(shuffled({ 2, 2, 3 }, random))
+    local arena = Arena.new(shuffled(variant.sizes, random), variant)
     local deck, kinds, dealt, polls = {}, {}, 0, 0
     arena:start_load(seed)
     while dealt < fault_count do
@@ -90,6 +90,7 @@ return function(seed, fault_count, tell)
             )
             faults[blow.kind](arena, blow)
         end)
+        arena:settle()
     end
     arena:await('balance', function()
         fiber.sleep(0.1)

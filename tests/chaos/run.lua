@@ -1,4 +1,5 @@
 -- `make chaos`: FAULTS faults (1,000), in rounds on fresh clusters, with seeds from SEED on.
+-- A round's seed picks its variant, unless VARIANT names one.
 
 local fio = require('fio')
 
@@ -7,6 +8,7 @@ package.path = ('%s/?.lua;%s/lua/?.lua;%s'):format(tests, tests, package.path)
 
 local round = require('chaos.round')
 local t = require('harness.test')
+local variants = require('chaos.variants')
 
 io.stdout:setvbuf('line')
 
@@ -25,6 +27,18 @@ end
 local first_seed, fault_count = setting('SEED', os.time()), setting('FAULTS', 1000)
 local rounds, passed, totals, kinds = math.ceil(fault_count / ROUND_FAULTS), 0, {}, {}
 
+local wanted = os.getenv('VARIANT') or ''
+local chosen = variants.all[wanted]
+if wanted ~= '' and (not chosen or chosen.lack) then
+    io.stderr:write(chosen and chosen.lack or 'there is no variant ' .. wanted, '\n')
+    os.exit(2)
+end
+for _, variant in pairs(chosen and {} or variants.all) do
+    if variant.lack then
+        print('skipped: ' .. variant.lack)
+    end
+end
+
 local function add(sums, counts)
     for name, count in pairs(counts) do
         sums[name] = (sums[name] or 0) + count
@@ -42,12 +56,13 @@ end
 
 for i = 0, rounds - 1 do
     local seed, count = first_seed + i, math.min(ROUND_FAULTS, fault_count - i * ROUND_FAULTS)
-    t.test(('SEED=%d FAULTS=%d'):format(seed, count), function()
+    local variant = chosen or variants.of_seed(seed)
+    t.test(('SEED=%d FAULTS=%d VARIANT=%s'):format(seed, count, variant.name), function()
         local story = {}
         t.defer(function(failed)
             print(failed and table.concat(story, '\n') or story[#story])
         end)
-        local violations, counts, dealt = round(seed, count, function(line)
+        local violations, counts, dealt = round(seed, variant, count, function(line)
             table.insert(story, os.date('        %H:%M:%S ') .. line)
         end)
         t.eq({ unpack(violations, 1, math.min(#violations, MOST_SHOWN)) }, {})

@@ -2,21 +2,52 @@
 
 local workload = {}
 
+-- In the space `purse` each bucket has an account, whose id is the bucket's, and coins. A write
+-- takes a coin out of the account or puts one back, so together they are always worth this.
+workload.BUCKET_SUM = 1000000
+
+function workload.open_accounts(engine, sum)
+    app.create_space('purse', engine)
+    for _, bucket in ipairs(app.owned()) do
+        box.space.purse:insert({ bucket, bucket, sum })
+    end
+end
+
 -- `life` is unique to this process and `disk` to its files.
 function workload.install_storage(replicaset, life, disk)
     local clock, ffi, fiber = require('clock'), require('ffi'), require('fiber')
     local executions = 0
 
+    -- Changes of an account commute, and a router hands each coin in once. So the sum holds even
+    -- where a former master's log arrives late.
+    local function pay(key, bucket, coin)
+        local purse = box.space.purse
+        local handed_in = coin and purse:get(coin)
+        if handed_in then
+            purse:delete(coin)
+            purse:update(bucket, { { '+', 3, handed_in[3] } })
+            return nil
+        end
+        local worth = key % 97 + 1
+        purse:update(bucket, { { '-', 3, worth } })
+        return purse:insert({ key, bucket, worth })[1]
+    end
+
     -- Each execution makes a row of its own. A write that ran twice therefore shows as two rows,
     -- and the tail of a former master's log never conflicts with what its heir wrote.
-    function app.record(write, bucket, delay)
+    function app.record(write, bucket, delay, coin)
         if delay > 0 then
             fiber.sleep(delay)
         end
         local opts, at = box.space._bucket:get(bucket)[4], clock.monotonic()
         executions = executions + 1
-        box.space.kv:insert({ life * 1e8 + executions, bucket, write })
+        local key = life * 1e8 + executions
+        local new_coin = box.atomic(function()
+            box.space.kv:insert({ key, bucket, write })
+            return pay(key, bucket, coin)
+        end)
         return {
+            coin = new_coin,
             replicaset = replicaset,
             generation = type(opts) == 'table' and opts.generation or 0,
             at = at,
@@ -64,13 +95,20 @@ function workload.start_router(first_write, seed)
     app.load = load
     math.randomseed(seed)
 
+    local coins = {}
     local function write()
         local entry = { id = first_write + #load.writes, bucket = math.random(count) }
         table.insert(load.writes, entry)
-        local args = { entry.id, entry.bucket, math.random(10) == 1 and 0.02 or 0 }
+        local coin = coins[1] and math.random(3) == 1 and table.remove(coins, math.random(#coins))
+        entry.bucket = coin and coin.bucket or entry.bucket
+        local args =
+            { entry.id, entry.bucket, math.random(10) == 1 and 0.02 or 0, coin and coin.id or nil }
         local options = { timeout = math.random(4) == 1 and 2 or 0.3 }
         local receipt, err = vshard.router.callrw(entry.bucket, 'app.record', args, options)
         entry.receipt = receipt
+        if receipt and receipt.coin then
+            table.insert(coins, { id = receipt.coin, bucket = entry.bucket })
+        end
         entry.error = not receipt and (err.type == 'ShardingError' and err.name or 'other') or nil
     end
 
@@ -125,14 +163,18 @@ end
 
 -- All that a storage holds.
 function workload.dump()
-    local buckets, rows = {}, {}
+    local function rows_of(space)
+        local rows = {}
+        for _, row in space:pairs() do
+            table.insert(rows, row:totable())
+        end
+        return rows
+    end
+    local buckets = {}
     for _, record in box.space._bucket:pairs() do
         table.insert(buckets, { id = record.id, status = record.status })
     end
-    for _, row in box.space.kv:pairs() do
-        table.insert(rows, { row.id, row.bucket_id, row.value })
-    end
-    return { buckets = buckets, rows = rows }
+    return { buckets = buckets, rows = rows_of(box.space.kv), purse = rows_of(box.space.purse) }
 end
 
 return workload

@@ -10,16 +10,31 @@ local probe = require('harness.probe')
 local round = require('chaos.round')
 local shared = require('harness.shared')
 local t = require('harness.test')
+local variants = require('chaos.variants')
 
-t.test('a fault of each kind during rebalancing loses no write and doubles no bucket', function()
-    local violations, counts = round(1, 13, function() end)
+local function survives(variant, fault_count)
+    if variant.lack then
+        t.skip(variant.lack)
+    end
+    local violations, counts = round(1, variant, fault_count, function() end)
     t.eq(violations, {})
     t.ok(counts.acknowledged > 0 and counts.buckets_moved > 0, counts)
+    return counts
+end
+
+t.test('a fault of each kind during rebalancing loses no write and doubles no bucket', function()
+    t.ok(survives(variants.all.memtx, 13).coins_deleted > 0)
 end)
+
+for _, name in ipairs({ 'vinyl', 'fixed', 'mvcc', 'elections' }) do
+    t.test(('a few faults lose nothing in the variant %s'):format(name), function()
+        survives(variants.all[name], 3)
+    end)
+end
 
 -- A cluster with no faults, the record of its writes, and one of them that `a1` acknowledged.
 local quiet = shared(function()
-    local arena = Arena.new({ 1, 1 })
+    local arena = Arena.new({ 1, 1 }, variants.all.memtx)
     arena:start_load(1)
     t.wait('some writes', function()
         return arena.cluster.a1:exec(function()
@@ -61,6 +76,26 @@ t.test('the checker finds a row that was deleted behind its back', function()
         verdict(arena, record),
         ('write %d to bucket %d is lost'):format(write.id, write.bucket)
     )
+end)
+
+t.test('the checker finds a lost update, and a deleted row that has come back', function()
+    local arena, record, write = quiet()
+    local a1, bucket = arena.cluster.a1, write.bucket
+    local function change(method, ...)
+        a1:exec(function(name, ...)
+            box.space.purse[name](box.space.purse, ...)
+        end, method, ...)
+    end
+    local text = ('bucket %d on a adds up to %%d'):format(bucket)
+    change('update', bucket, { { '-', 3, 5 } })
+    t.contains(verdict(arena, record), text:format(record.bucket_sum - 5))
+    change('update', bucket, { { '+', 3, 5 } })
+    change('insert', { 1e6, bucket, 7 })
+    t.contains(verdict(arena, record), text:format(record.bucket_sum + 7))
+    change('replace', { 1e6, record.bucket_count, 7 })
+    t.contains(verdict(arena, record), 'a has coins or the account of bucket')
+    change('delete', 1e6)
+    t.eq(verdict(arena, record), '')
 end)
 
 t.test('the checker excuses a lost write only beyond the log that outlived its disk', function()
