@@ -2,6 +2,7 @@
 
 local Cluster = require('harness.cluster')
 local Declared = require('harness.declared')
+local secrets = require('harness.secrets')
 local t = require('harness.test')
 
 local ROWS = 60
@@ -74,5 +75,5 @@ t.test("crud's roles keep every row through a change of leader and a drain", fun
         calls = calls + count
     end
     t.ok(calls >= #written, calls)
-    t.lacks(text.body, Cluster.PASSWORD)
+    secrets.check_hidden(text.body, Cluster.PASSWORD)
 end)

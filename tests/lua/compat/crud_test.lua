@@ -1,8 +1,10 @@
 -- The crud package, unmodified, on top of our router and storages.
 
 local Cluster = require('harness.cluster')
+local probe = require('harness.probe')
 local shared = require('harness.shared')
 local t = require('harness.test')
+local transfers = require('harness.transfers')
 
 local ROWS = 200
 
@@ -28,9 +30,9 @@ local function serve_crud(cluster, replicaset)
     end
 end
 
-local cluster = shared(function()
+local function start(config)
     t.needs('CRUD_LUA_PATH')
-    local cluster = Cluster.start({ replicasets = { 2, 1 } })
+    local cluster = Cluster.start({ replicasets = { 2, 1 }, config = config })
     for _, replicaset in ipairs(cluster.replicasets) do
         serve_crud(cluster, replicaset)
     end
@@ -39,7 +41,9 @@ local cluster = shared(function()
         require('crud').init_router()
     end)
     return cluster
-end)
+end
+
+local cluster = shared(start)
 
 -- Calls `crud[name]` on the space; the last argument is its options.
 local function crud(name, ...)
@@ -230,4 +234,26 @@ t.test('crud loses no row that it wrote while a new replicaset filled up', funct
     for id = 1, ROWS do
         t.eq(column(crud('get', id, { mode = 'write' }).rows, 1), { id })
     end
+end)
+
+-- crud repeats a refused write at the refusal's destination, and checks no bucket on a storage
+-- that has not seen one arrive.
+t.test('crud writes no row to a destination that has yet to hear of its bucket', function()
+    local pair = start({ rebalancer_mode = 'off' })
+    local function insert(id)
+        local options = { bucket_id = 1, timeout = 30 }
+        return pair.router:call('crud.insert', 'people', { id, box.NULL, 'Ada', 36 }, options)
+    end
+    t.ok(insert(1))
+    transfers.trap(pair.a2, 1, 'sending', 'before')
+    local sending = probe.background(function()
+        transfers.must_send(pair.a1, 1, pair.b)
+    end)
+    transfers.wait_trapped(pair.a2)
+    t.eq(pair.b1:call('_crud.rebalance_safe_mode_status'), false)
+    local inserted, err = insert(2)
+    pair.a2:thaw()
+    sending()
+    t.eq(rows_on(pair.b1), inserted and 2 or 1, 'the rows that were acknowledged')
+    t.ok(inserted or err.err:find('TRANSFER_IS_IN_PROGRESS'), err)
 end)

@@ -150,7 +150,8 @@ t.test('the recovery point manager makes a point on every master through a route
         t.contains(t.show(cluster:eval('front1', manager .. 'info()').alerts), 'MISSING_MASTER: ')
         return true
     end)
-    t.eq(cluster:eval('front1', manager .. 'create_point({ timeout = 0.1 })'), nil)
+    local none, err = cluster:eval('front1', manager .. 'create_point({ timeout = 0.1 })')
+    t.eq({ none, err.name, err.replicaset }, { nil, 'MISSING_MASTER', 'west' }, err)
 end)
 
 t.test('the backend for recovery points is refused where it has no router', function()

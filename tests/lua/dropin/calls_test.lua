@@ -84,15 +84,15 @@ test('an error keeps its type, its code and its cause', function(t, replicaset)
 end)
 
 test('bad arguments are raised, and leave the connection usable', function(t)
-    for case, args in pairs({
-        ['bucket 0'] = { 0, 'app.echo' },
-        ['bucket 31'] = { 31, 'app.echo' },
-        ['a text for a bucket'] = { '1', 'app.echo' },
-        ['a number for options'] = { 1, 'app.echo', {}, 5 },
-        ['a text for timeout'] = { 1, 'app.echo', {}, { timeout = '1' } },
-        ['a long request_timeout'] = { 1, 'app.echo', {}, { timeout = 1, request_timeout = 2 } },
+    for _, case in ipairs({
+        { 'out of range', 0, 'app.echo' },
+        { 'out of range', 31, 'app.echo' },
+        { 'bucket_id is a number', '1', 'app.echo' },
+        { 'opts is a table', 1, 'app.echo', {}, 5 },
+        { 'timeouts are numbers', 1, 'app.echo', {}, { timeout = '1' } },
+        { 'request_timeout must', 1, 'app.echo', {}, { timeout = 1, request_timeout = 2 } },
     }) do
-        t.eq(pcall(vshard.router.callro, unpack(args)), false, case)
+        t.throws(case[1], vshard.router.callro, unpack(case, 2))
     end
     local result, err = vshard.router.callrw(1, 'app.echo', { 'before', print }, { timeout = 30 })
     t.eq(result, nil)
@@ -202,7 +202,7 @@ end)
 test('return_raw gives a msgpack object', function(t, replicaset)
     local options = { return_raw = true, timeout = 30 }
     t.eq(vshard.router.callrw(1, 'app.echo', { 1, { 2 } }, options):decode(), { 1, { 2 } })
-    t.eq(vshard.router.callrw(1, 'app.echo', {}, options), nil)
+    t.eq({ vshard.router.callrw(1, 'app.echo', {}, options) }, {})
     t.eq(replicaset:callro('app.echo', { 1 }, options):decode(), { 1 })
     t.eq(vshard.router.map_callrw('app.echo', { 1 }, options)[replicaset.id]:decode(), { 1 })
 end, require('msgpack').object, 'msgpack objects need Tarantool 2.10')

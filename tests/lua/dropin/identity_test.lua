@@ -4,6 +4,7 @@ local Cluster = require('harness.cluster')
 local secrets = require('harness.secrets')
 local socket = require('socket')
 local t = require('harness.test')
+local transfers = require('harness.transfers')
 local use_names = require('harness.names')
 
 local function needs_tarantool_3(feature)
@@ -40,7 +41,7 @@ t.test('with names as keys, instances take their names and an impostor is not us
     t.wait('the alert', function()
         return t.show(misled:call('vshard.router.info').alerts):find('MISMATCH')
     end)
-    t.eq(whoami(misled, 0.1), nil)
+    transfers.refused('MISMATCH', whoami(misled, 1))
 end)
 
 for _, master in ipairs({ 'fixed', 'auto' }) do

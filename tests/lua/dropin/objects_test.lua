@@ -3,6 +3,7 @@
 local Cluster = require('harness.cluster')
 local probe = require('harness.probe')
 local scripted = require('harness.scripted')
+local secrets = require('harness.secrets')
 local shared = require('harness.shared')
 local t = require('harness.test')
 
@@ -124,7 +125,7 @@ t.test('current_cfg is the given table with its defaults, and cfg takes it again
     local printed = router:exec(function()
         return require('yaml').encode({ vshard.router.static, vshard.router.internal })
     end)
-    t.lacks(printed, Cluster.PASSWORD)
+    secrets.check_hidden(printed, Cluster.PASSWORD)
 end)
 
 t.test('calls on objects are counted, and so are their errors', function()

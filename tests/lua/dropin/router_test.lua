@@ -45,7 +45,7 @@ end)
 
 t.test('a router whose first config is refused does not keep its name', function()
     with_router({}, function(t)
-        t.eq(pcall(vshard.router.new, 'refused', { sharding = 5 }), false)
+        t.throws('sharding', vshard.router.new, 'refused', { sharding = 5 })
         t.eq(vshard.router.internal.routers.refused, nil)
     end)
 end)

@@ -1,6 +1,7 @@
 -- The URIs that a storage gives `box.cfg`.
 
 local Cluster = require('harness.cluster')
+local secrets = require('harness.secrets')
 local t = require('harness.test')
 
 local function sources(node)
@@ -38,7 +39,7 @@ t.test('replication that is already as the config says is not touched', function
     cluster:apply()
     for _, node in ipairs(cluster.a) do
         t.eq(sources(node), uris)
-        t.lacks(node:log(), Cluster.PASSWORD)
+        secrets.check_hidden(node:log(), Cluster.PASSWORD)
     end
 end)
 

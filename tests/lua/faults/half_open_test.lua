@@ -5,13 +5,15 @@ local paths = require('harness.paths')
 package.path = paths.root .. '/tests/?.lua;' .. package.path
 
 local Arena = require('chaos.arena')
+local errors = require('vshard.error')
 local probe = require('harness.probe')
 local shared = require('harness.shared')
 local t = require('harness.test')
 local transfers = require('harness.transfers')
+local variants = require('chaos.variants')
 
 local gated = shared(function()
-    local cluster = Arena.new({ 1, 1 }).cluster
+    local cluster = Arena.new({ 1, 1 }, variants.all.memtx).cluster
     cluster.a1:call('vshard.storage.rebalancer_disable')
     return cluster
 end)
@@ -32,14 +34,15 @@ local function recovers(node, marker, job)
     silence(node, marker, function()
         t.wait('the first call', job)
     end)
-    t.eq(job(), nil)
+    local result, err = job()
+    t.eq({ result, errors.is_timeout(t.ok(err)) }, { nil, true }, err)
     t.wait('a new connection', job)
 end
 
 t.test('map_callrw gets a new connection in place of a silent one', function()
     local cluster = gated()
     recovers(cluster.b1, 'storage_ref', function()
-        return (probe.call(cluster.router, 'map_callrw', 'app.whoami', {}, { timeout = 0.5 }))
+        return probe.call(cluster.router, 'map_callrw', 'app.whoami', {}, { timeout = 0.5 })
     end)
 end)
 
@@ -49,7 +52,8 @@ t.test('async calls get a new connection in place of a silent one', function()
         return cluster.router:exec(function(id)
             local replicaset = vshard.router.routeall()[id]
             local future = replicaset:callrw('app.echo', { 1 }, { is_async = true })
-            return (future:wait_result(0.5))
+            local result, err = future:wait_result(0.5)
+            return result, err and vshard.error.make(err)
         end, cluster.b.id)
     end)
 end)
@@ -57,7 +61,7 @@ end)
 t.test('a storage gets a new connection to its peer in place of a silent one', function()
     local cluster = gated()
     recovers(cluster.b1, 'transfer_reserve', function()
-        return (transfers.send(cluster.a1, probe.bucket(cluster.a1), cluster.b, { timeout = 1 }))
+        return transfers.send(cluster.a1, probe.bucket(cluster.a1), cluster.b, { timeout = 1 })
     end)
 end)
 

@@ -121,14 +121,14 @@ t.test('a failed call returns nil and an error, and a misused one throws', funct
     end)
     t.eq(outcome, true)
 
-    for _, arguments in ipairs({
-        { 0, 'app.echo', {} },
-        { 31, 'app.echo', {} },
-        { '1', 'app.echo', {} },
-        { 1, 'app.echo', {}, 'options' },
-        { 1, 'app.echo', {}, { timeout = '1' } },
+    for _, case in ipairs({
+        { 'out of range', 0, 'app.echo', {} },
+        { 'out of range', 31, 'app.echo', {} },
+        { 'bucket_id is a number', '1', 'app.echo', {} },
+        { 'opts is a table', 1, 'app.echo', {}, 'options' },
+        { 'timeouts are numbers', 1, 'app.echo', {}, { timeout = '1' } },
     }) do
-        t.eq(pcall(probe.call, router, 'callrw', unpack(arguments)), false, arguments)
+        t.throws(case[1], probe.call, router, 'callrw', unpack(case, 2))
     end
     t.eq(probe.writer(router, 1), 'a1')
 end)

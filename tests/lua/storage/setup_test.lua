@@ -88,7 +88,7 @@ t.test('an instance that the config does not have is refused before box starts',
     local node = cluster.a1:spawn()
     local stranger = 'ffffffff-0000-4000-a000-000000000001'
     t.throws(stranger, node.call, node, 'vshard.storage.cfg', cluster.config, stranger)
-    t.eq(pcall(node.call, node, 'vshard.storage.cfg', cluster.config), false)
+    t.throws('Usage', node.call, node, 'vshard.storage.cfg', cluster.config)
     t.eq(
         node:exec(function()
             return type(box.cfg)
