@@ -11,6 +11,7 @@ pub mod rebalancer;
 pub mod routing;
 pub mod runtime;
 pub mod status;
+pub mod storage;
 pub mod text;
 
 #[cfg(feature = "bindings")]

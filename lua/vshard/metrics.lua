@@ -117,32 +117,30 @@ define('router_unknown_buckets', 'gauge', 'Buckets whose owner is not known.', f
     end)
 end)
 
----A module of the storage and the labels of its samples, if a storage is configured here.
----@param part string
----@return any, table<string, string>?
-local function storage(part)
+---The storage's state, if one is configured here.
+---@return vshard.StorageState?
+local function storage()
     local state = package.loaded['vshard.storage.state']
-    if state and state.is_configured then
-        return require('vshard.storage.' .. part), { replicaset = state.replicaset.id }
-    end
+    return state and state.is_configured and state or nil
 end
 
 define('storage_buckets', 'gauge', 'Bucket records by state.', function(emit)
-    local buckets, labels = storage('bucket.records')
-    if labels then
+    local state = storage()
+    if state then
+        local buckets = require('vshard.storage.bucket.records')
         for status in pairs(native.statuses) do
-            emit({ replicaset = labels.replicaset, state = status }, buckets.count(status))
+            emit({ replicaset = state.replicaset.id, state = status }, buckets.count(status))
         end
     end
 end)
 
-for _, side in ipairs({ { 'send', 'sent' }, { 'receive', 'received' } }) do
+for _, side in ipairs({ 'sent', 'received' }) do
     for _, unit in ipairs({ 'buckets', 'rows', 'bytes' }) do
-        local help = ('The %s that transfers have %s.'):format(unit, side[2])
-        define(('storage_%s_%s_total'):format(side[2], unit), 'counter', help, function(emit)
-            local module, labels = storage(side[1])
-            if labels then
-                emit(labels, module.totals[unit])
+        local help = ('The %s that transfers have %s.'):format(unit, side)
+        define(('storage_%s_%s_total'):format(side, unit), 'counter', help, function(emit)
+            local state = storage()
+            if state then
+                emit({ replicaset = state.replicaset.id }, state.core:condition()[side][unit])
             end
         end)
     end

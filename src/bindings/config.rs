@@ -6,8 +6,7 @@ use mlua::{Function, Lua, LuaSerdeExt, Result, UserData, UserDataMethods, UserDa
 
 use super::{Exports, to_lua};
 use crate::config::{self, Parsed};
-use crate::limits;
-use crate::rebalancer::{balance, plan, select};
+use crate::rebalancer::{plan, select};
 
 pub struct Config {
     pub config: Arc<config::Config>,
@@ -61,23 +60,13 @@ impl UserData for Config {
         methods.add_method("select", |lua, this, masters: Value| {
             to_lua(lua, &select::select(&this.config, &lua.from_value(masters)?))
         });
-        methods.add_method("deciding_replicasets", |lua, this, own: String| {
-            to_lua(lua, &select::deciding_replicasets(&this.config, &own.as_str().into()))
-        });
-        methods.add_method("initial_counts", |lua, this, ()| {
-            to_lua(lua, &balance::initial_counts(&this.config))
-        });
         methods.add_method("plan", |lua, this, loads: Value| {
             to_lua(lua, &plan::plan(&this.config, &lua.from_value(loads)?))
-        });
-        methods.add_method("fits_batch", |_, this, (buckets, rows)| {
-            Ok(plan::fits_batch(&this.config, buckets, rows))
         });
     }
 }
 
 pub fn export(exports: &Exports) -> Result<()> {
-    exports.table.set("BATCH_ROWS", limits::BATCH_ROWS)?;
     exports.function("check_role", check_role)?;
     exports.function("parse_config", parse)
 }

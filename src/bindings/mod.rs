@@ -8,6 +8,7 @@ mod config;
 mod link;
 mod rules;
 mod status;
+mod storage;
 mod value;
 
 #[cfg(feature = "luajit")]
@@ -62,6 +63,7 @@ fn vshard_native(lua: &Lua) -> Result<Table> {
     link::export(&exports)?;
     rules::export(&exports)?;
     status::export(&exports)?;
+    storage::export(&exports)?;
     value::export(&exports)?;
     #[cfg(feature = "luajit")]
     {

@@ -17,7 +17,6 @@ use mlua::ffi::{self, lua_State};
 use nix::libc;
 
 use super::Exports;
-use crate::bucket::receipt::Tally;
 use crate::iproto::scan;
 
 type Tuple = *mut c_void;
@@ -391,12 +390,5 @@ pub fn export(exports: &Exports) -> mlua::Result<()> {
         })*};
     }
     bare!(open, close, read, skip, insert, delete, delete_rows);
-    let tally =
-        |_: &mlua::Lua, (rows, bytes, sum_rows, checksum): (u32, mlua::LuaString, u32, u32)| {
-            let mut sum = Tally { rows: sum_rows, checksum };
-            sum.add(Tally::of_chunk(rows, &bytes.as_bytes()));
-            Ok((sum.rows, sum.checksum))
-        };
-    table.set("tally", exports.lua.create_function(tally)?)?;
     exports.table.set("rows", table)
 }

@@ -1,9 +1,6 @@
-//! Buckets: which one a key belongs to, their states, and every decision about moving one.
+//! Buckets: which one a key belongs to, and their states.
 
-pub mod receipt;
-pub mod recovery;
 pub mod state;
-pub mod transfer;
 
 /// From 1 to the cluster's `bucket_count`.
 pub type BucketId = u32;

@@ -24,6 +24,18 @@ use Status::{Active, Garbage, Pinned, Readonly, Receiving, Sending, Sent};
 impl Status {
     pub const ALL: [Self; 7] = [Active, Pinned, Readonly, Sending, Sent, Receiving, Garbage];
 
+    pub fn name(self) -> &'static str {
+        match self {
+            Active => "active",
+            Pinned => "pinned",
+            Readonly => "readonly",
+            Sending => "sending",
+            Sent => "sent",
+            Receiving => "receiving",
+            Garbage => "garbage",
+        }
+    }
+
     pub fn is_writable(self) -> bool {
         matches!(self, Active | Pinned)
     }
@@ -40,7 +52,7 @@ impl Status {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
+        f.write_str(self.name())
     }
 }
 

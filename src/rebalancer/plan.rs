@@ -23,10 +23,15 @@ pub struct Plan {
 }
 
 pub fn plan(config: &Config, loads: &Loads) -> Plan {
+    plan_among(config, loads, |_| true)
+}
+
+/// The part of the plan that the free replicasets can carry out by themselves.
+pub fn plan_among(config: &Config, loads: &Loads, is_free: impl Fn(&ReplicasetId) -> bool) -> Plan {
     let ideal = ideal_counts(config, loads);
     let (mut givers, mut takers) = (Vec::new(), Vec::new());
     let mut disbalance = 0.0f64;
-    for (id, &wanted) in &ideal {
+    for (id, &wanted) in ideal.iter().filter(|(id, _)| is_free(id)) {
         let held = loads.get(id).map_or(0, |load| load.buckets);
         let gap = held.abs_diff(wanted);
         if gap > 0 {

@@ -316,16 +316,16 @@ function call.start(link, func, args, opts, cond)
 end
 
 ---Waits for a call from `start`, and gives it up at the deadline. Returns its first result, or
----`nil, err`.
+---`nil, err` and the kind of failure.
 ---@param future vshard.Future
 ---@param deadline number
----@return any, vshard.Error?
+---@return any, vshard.Error?, string?
 function call.finish(future, deadline)
     future.link:wait_on(future, deadline)
     local failure, err =
         classify(OWN_REQUEST, future.link, future.outcome --[[@as vshard.Outcome]], future.value)
     if failure then
-        return nil, err
+        return nil, err, failure
     end
     return host.lower(future.value[1])
 end

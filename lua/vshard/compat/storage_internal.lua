@@ -2,8 +2,8 @@
 
 local buckets = require('vshard.storage.bucket.records')
 local current_cfg = require('vshard.compat.current_cfg')
+local driver = require('vshard.driver')
 local make_objects = require('vshard.compat.objects')
-local rebalancer = require('vshard.storage.rebalancer')
 local state = require('vshard.storage.state')
 
 ---@type { config: vshard.Config?, cfg: table?, replicasets: table?, outdate: fun()? }
@@ -25,6 +25,11 @@ local function replicasets()
     return up_to_date().replicasets
 end
 
+---@return table?
+local function rebalancer_service()
+    return state.core:condition().services.rebalancer
+end
+
 -- These are absent before the first `cfg`.
 local views = {
     replicasets = replicasets,
@@ -41,11 +46,9 @@ local views = {
         return state.config.options.bucket_count
     end,
     rebalancer_fiber = function()
-        return rebalancer.service.fiber
+        return rebalancer_service() and driver.fibers.rebalancer
     end,
-    rebalancer_service = function()
-        return rebalancer.service.fiber and rebalancer.service
-    end,
+    rebalancer_service = rebalancer_service,
 }
 
 return setmetatable({}, {

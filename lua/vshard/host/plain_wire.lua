@@ -8,6 +8,7 @@ local wire = {
     hears_shutdown = false,
     has_raw_values = false,
     sends_tuples = false,
+    encode = codec.encode,
     bucket_id = require('vshard.native').bucket_id,
 }
 

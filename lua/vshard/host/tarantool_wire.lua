@@ -34,6 +34,7 @@ local wire = {
     ---The optional parts of the protocol that this host's `net.box` would ask for.
     features = {},
     hears_shutdown = true,
+    encode = encode,
     has_raw_values = msgpack.object ~= nil,
     ---Whether a tuple among the arguments can be sent with its format.
     sends_tuples = box.tuple.format ~= nil,

@@ -6,10 +6,10 @@ local choice = require('vshard.cluster.choice')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local host = require('vshard.host')
+local native = require('vshard.native')
 
 local shared = require('vshard.reload').keep('router.map', { last_reference = 0 })
 
-local RETRY_PAUSE = 0.005
 local REFERENCE_OPTIONS = { [true] = { may_wait = true }, [false] = { may_wait = false } }
 local map_mt = { __serialize = 'map' }
 
@@ -25,7 +25,7 @@ local map_mt = { __serialize = 'map' }
 ---@field deadline number
 ---@field reference integer
 ---@field cond vshard.Cond Wakes the caller at each reply.
----@field targets vshard.Target[] In the order of their ids.
+---@field targets vshard.Target[] In the order of turns.
 ---@field buckets? integer[] Absent if the call covers all.
 
 ---@param err any
@@ -45,33 +45,29 @@ local function await_link(job, target)
     return link
 end
 
----@param a vshard.Target
----@param b vshard.Target
----@return boolean
-local function by_id(a, b)
-    return a.replicaset.id < b.replicaset.id
-end
-
 ---@param job vshard.MapCall
 local function choose_targets(job)
     local by_replicaset = {}
     for _, replicaset in pairs(job.buckets and {} or job.router.cluster.replicasets) do
-        by_replicaset[replicaset] = { replicaset = replicaset }
+        by_replicaset[replicaset.id] = { replicaset = replicaset }
     end
     for _, bucket in ipairs(job.buckets or {}) do
         local replicaset, err = job.router.routes:locate(bucket, job.deadline, true)
         if not replicaset then
             return fail(err)
         end
-        by_replicaset[replicaset] = by_replicaset[replicaset]
+        by_replicaset[replicaset.id] = by_replicaset[replicaset.id]
             or { replicaset = replicaset, buckets = {} }
-        table.insert(by_replicaset[replicaset].buckets, bucket)
+        table.insert(by_replicaset[replicaset.id].buckets, bucket)
     end
-    job.targets = {}
-    for _, target in pairs(by_replicaset) do
-        table.insert(job.targets, target)
+    local ids = {}
+    for id in pairs(by_replicaset) do
+        table.insert(ids, id)
     end
-    table.sort(job.targets, by_id)
+    job.targets = native.in_turn_order(ids)
+    for i, id in ipairs(job.targets) do
+        job.targets[i] = by_replicaset[id]
+    end
     for _, target in ipairs(job.targets) do
         target.link = target.replicaset.write_link or await_link(job, target)
     end
@@ -109,7 +105,7 @@ local function request_reference(job, target, may_wait)
 end
 
 ---All references are asked for at once. If one is not free, the rest are taken one by one in the
----order of ids, as transfers take their turns, so that neither waits for the other in a circle.
+---order in which transfers take their turns, so that neither waits for the other in a circle.
 ---Returns false if the call should start over.
 ---@param job vshard.MapCall
 ---@return boolean
@@ -119,20 +115,20 @@ local function take_references(job)
     end
     local covered, is_placed = 0, true
     for i, target in ipairs(job.targets) do
-        local answer, err = false, nil
+        local replicaset, answer, err, failure = target.replicaset, false, nil, nil
         if target.future then
-            answer, err = call.finish(target.future, job.deadline)
+            answer, err, failure = call.finish(target.future, job.deadline)
         end
         if answer == false then
             target.is_referenced = false
             release(job, i)
             request_reference(job, target, true)
-            answer, err = call.finish(target.future, job.deadline)
+            answer, err, failure = call.finish(target.future, job.deadline)
         end
-        local outcome = target.future.outcome
-        local has_resigned = errors.name_of(err) == 'NON_MASTER' and target.replicaset.is_auto
-        if outcome == 'unsent' or outcome == 'lost' or has_resigned then
-            target.replicaset:recheck()
+        -- Taking a reference is like a read: it can be repeated.
+        local is_repeatable = failure and failure ~= 'timed_out' and failure ~= 'unavailable'
+        if is_repeatable and native.retry(failure, false, replicaset.is_auto, 0) == 'retry' then
+            replicaset:recheck()
             return false
         elseif not answer then
             fail(err, target)
@@ -204,7 +200,7 @@ local function run(job, request, bucket_args)
     repeat
         release(job)
         if attempts > 0 then
-            host.sleep(RETRY_PAUSE * math.min(attempts - 1, 10))
+            host.sleep((select(2, native.retry('unsent', false, true, attempts))))
         end
         if host.clock() >= job.deadline then
             fail(errors.timeout())

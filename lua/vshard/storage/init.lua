@@ -5,21 +5,16 @@ require('vshard.release_check').before('vshard.storage')
 local loads = require('vshard.reload').begin('storage')
 
 local bucket_api = require('vshard.storage.bucket.api')
-local catch_up = require('vshard.storage.catch_up')
-local gc = require('vshard.storage.gc')
+local driver = require('vshard.driver')
 local host = require('vshard.host')
 local info = require('vshard.storage.status.info')
-local mover = require('vshard.storage.mover')
-local rebalancer = require('vshard.storage.rebalancer')
-local recovery = require('vshard.storage.recovery')
-local replicas = require('vshard.storage.replicas')
 local role = require('vshard.storage.setup.role')
 local rows = require('vshard.storage.bucket.rows')
 local run_command = require('vshard.storage.call.commands')
 local state = require('vshard.storage.state')
 
 -- These raise an error while the storage is disabled.
-local guarded = { _call = run_command, rebalancing_is_in_progress = mover.is_busy }
+local guarded = { _call = run_command }
 
 for name, func in pairs(bucket_api) do
     guarded[name] = func
@@ -32,22 +27,30 @@ for _, name in ipairs({ 'bucket_recv', 'rebalancer_apply_routes', 'rebalancer_re
 end
 
 for name, service in pairs({
-    garbage_collector_wakeup = gc,
-    master_sync_wakeup = catch_up.service,
-    rebalancer_wakeup = rebalancer.service,
-    recovery_wakeup = recovery,
+    garbage_collector_wakeup = 'gc',
+    master_sync_wakeup = 'master_sync',
+    recovery_wakeup = 'recovery',
 }) do
     guarded[name] = function()
-        service:wakeup()
+        state.core:wake(service)
     end
 end
 
+function guarded.rebalancer_wakeup()
+    state.core:wake_rebalancer()
+end
+
 function guarded.rebalancer_enable()
-    rebalancer.set_enabled(true)
+    state.core:enable_rebalancer(true)
 end
 
 function guarded.rebalancer_disable()
-    rebalancer.set_enabled(false)
+    state.core:enable_rebalancer(false)
+end
+
+---@return boolean
+function guarded.rebalancing_is_in_progress()
+    return (state.core:is_rebalancing())
 end
 
 ---@return true?
@@ -63,7 +66,11 @@ function guarded.sync(timeout)
     if type(timeout) ~= 'number' or timeout ~= timeout then
         error('Usage: vshard.storage.sync([timeout])', 0)
     end
-    return replicas.sync(timeout)
+    local is_synced, err = driver.finish(state.core:serve('sync', 0, timeout))
+    if err then
+        return nil, err
+    end
+    return is_synced
 end
 
 local storage = require('vshard.reload').keep('storage.module', {})

@@ -72,15 +72,14 @@ end)
 t.test('a transfer that is called off while its destination hesitates holds nothing', function()
     local cluster = get_cluster()
     local answer, refusal = cluster.b1:exec(function(uri, source)
-        local buckets = require('vshard.storage.bucket.records')
         app.conn = require('net.box').connect(uri)
         local offer =
             { from = source, buckets = { 5 }, spaces = {}, turn_timeout = 1, patience = 99 }
-        buckets.claim({ 5 })
+        assert(app.conn:call('vshard.storage._call', { 'transfer_reserve', 2, offer }))
         local args = { 'transfer_reserve', 1, offer }
         local reply = app.conn:call('vshard.storage._call', args, { is_async = true })
         assert(app.conn:call('vshard.storage._call', { 'transfer_abort', 1 }))
-        buckets.release({ 5 })
+        assert(app.conn:call('vshard.storage._call', { 'transfer_abort', 2 }))
         local results, err = reply:wait_result(30)
         return results and results[1], results and results[2] or require('vshard.error').make(err)
     end, Cluster.uri(cluster.b1.address), cluster.a.id)
@@ -101,7 +100,9 @@ t.test('the collector backs off when its own transactions are rolled back', func
         space:on_replace(refuse)
         box.atomic(function()
             for id = 6, 7 do
-                require('vshard.storage.bucket.records').turn(id, 'garbage')
+                for _, status in ipairs({ 'sending', 'sent', 'garbage' }) do
+                    space:replace({ id, status, box.NULL, { generation = 1 } })
+                end
             end
         end)
         while #times < 6 do

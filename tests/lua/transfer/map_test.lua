@@ -119,22 +119,22 @@ t.test('a reference that is never used ends with its timeout or its connection',
 end)
 
 t.test('while both wait, references and moves alternate as their quotas say', function()
-    local node = start({ rebalancer_mode = 'off', sched_ref_quota = 3, sched_move_quota = 2 }).a1
-    local order = node:exec(function()
-        local fiber, turns = require('fiber'), require('vshard.storage.turns')
+    local cluster = start({ rebalancer_mode = 'off', sched_ref_quota = 3, sched_move_quota = 2 })
+    local order = cluster.a1:exec(function(source)
+        local fiber, run = require('fiber'), vshard.storage._call
+        local offer = { from = source, buckets = {}, spaces = {}, turn_timeout = 30, patience = 30 }
         local order, workers = {}, {}
         for i = 1, 6 do
             for _, kind in ipairs({ 'r', 'm' }) do
                 local worker = fiber.new(function()
                     if kind == 'r' then
-                        assert(turns.add_reference(i, 30, true))
+                        assert(run('storage_ref', i, 30))
                     else
-                        turns.begin_move(fiber.clock() + 30)
+                        assert(run('transfer_reserve', i, offer))
                     end
                     table.insert(order, kind)
                     fiber.sleep(0.01)
-                    return kind == 'r' and turns.drop_reference(i)
-                        or kind == 'm' and turns.end_move()
+                    assert(run(kind == 'r' and 'storage_unref' or 'transfer_abort', i))
                 end)
                 worker:set_joinable(true)
                 table.insert(workers, worker)
@@ -144,7 +144,7 @@ t.test('while both wait, references and moves alternate as their quotas say', fu
             assert(worker:join())
         end
         return table.concat(order)
-    end)
+    end, cluster.b.id)
     t.eq(order, 'rrrmmrrrmmmm')
 end)
 

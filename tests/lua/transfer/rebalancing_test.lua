@@ -119,15 +119,16 @@ t.test('no more buckets are sending or receiving at once than the config allows'
     end
 end)
 
--- Makes b1 hold each arriving row until `app.is_open` is set.
+-- Makes b1 hold each arriving bucket until `app.is_open` is set.
 local function gate(cluster)
     cluster.b1:exec(function()
-        local wait = require('vshard.storage.replicas').await
-        require('vshard.storage.replicas').await = function(...)
+        local host = require('vshard.storage.host')()
+        local commit = host.commit
+        function host.commit(changes)
+            commit(changes)
             while box.space._bucket.index.status:count('receiving') > 0 and not app.is_open do
                 require('fiber').sleep(0.01)
             end
-            return wait(...)
         end
     end)
     return function()

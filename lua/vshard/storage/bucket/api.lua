@@ -1,24 +1,18 @@
 -- The public functions on buckets. Wrong arguments raise an error; a refusal is `nil, err`.
 
-local atomic = require('vshard.storage.bucket.atomic')
-local bootstrap = require('vshard.storage.bootstrap')
 local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
+local driver = require('vshard.driver')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local parallel = require('vshard.parallel')
 local refs = require('vshard.storage.call.refs')
-local replicas = require('vshard.storage.replicas')
 local rows = require('vshard.storage.bucket.rows')
-local send = require('vshard.storage.send')
 local state = require('vshard.storage.state')
 
 local DEFAULT_REF_TIMEOUT = 300
--- A bucket that is dropped by force waits this long for the calls that read it.
-local DROP_PATIENCE = 1
-local DROP_PAUSE = 0.01
 
 local map_mt = { __serialize = 'mapping' }
 
@@ -72,39 +66,41 @@ end
 function api.bucket_stat(id)
     check_usage(type(id) == 'number', 'bucket_stat(bucket_id)')
     local stat = buckets.get(id) and buckets.space():get(id):tomap()
-    if stat and native.statuses[stat.status].is_moving and buckets.is_busy(id) then
+    if stat and native.statuses[stat.status].is_moving and state.core:is_busy(id) then
         stat.is_transfering = true
     end
     return stat, refs.refusal(id, false)
 end
 
----Pins or unpins a bucket, in the caller's transaction if there is one.
----@param id integer
----@param goal 'pinned'|'active'
-local function set_pin(id, goal)
-    refs.check_writable(id)
-    local reign = state.await_authority()
-    -- The wait may have let a transfer begin.
-    refs.check_writable(id)
-    if box.is_in_txn() then
-        buckets.turn(id, goal)
-    else
-        buckets.turn_all(reign, { id }, goal)
+---Runs one of the protocols on a bucket.
+---@param method string
+---@param id number
+---@param ... any
+---@return true?, vshard.Error?
+local function run(method, id, ...)
+    if not buckets.is_id(id) then
+        return nil, refs.refusal(id, false)
     end
+    local _, err = driver.finish(state.core[method](state.core, id, ...))
+    if err then
+        return nil, errors.make(err)
+    end
+    return true
 end
 
+---It joins the caller's transaction, like `bucket_unpin`.
 ---@param id integer
 ---@return true?, vshard.Error?
 function api.bucket_pin(id)
     check_usage(type(id) == 'number', 'bucket_pin(bucket_id)')
-    return attempt(set_pin, id, 'pinned')
+    return run('set_pin', id, true)
 end
 
 ---@param id integer
 ---@return true?, vshard.Error?
 function api.bucket_unpin(id)
     check_usage(type(id) == 'number', 'bucket_unpin(bucket_id)')
-    return attempt(set_pin, id, 'active')
+    return run('set_pin', id, false)
 end
 
 ---@param id integer
@@ -124,13 +120,12 @@ function api.bucket_send(id, destination, opts)
     seconds.drain_timeout =
         math.min(seconds.ref_timeout or DEFAULT_REF_TIMEOUT, seconds.timeout or math.huge)
     seconds.turn_timeout = seconds.drain_timeout
-    -- In a fiber of its own, the transfer reaches its end even if the caller is cancelled.
-    local transfers, failures = parallel({ id }, function()
-        return send.batch({ id }, destination, seconds)
+    -- In a fiber of its own, no cancellation of the caller can fail one of its writes.
+    local _, failures = parallel({ id }, function()
+        return run('send', id, destination, seconds)
     end)
-    local err = failures[1] or transfers[1].err
-    if err then
-        return nil, errors.make(err)
+    if failures[1] then
+        return nil, errors.make(failures[1])
     end
     return true
 end
@@ -164,53 +159,28 @@ function api.bucket_force_create(first, count)
     count = host.lower(count) or 1
     local is_whole = type(first) == 'number' and type(count) == 'number' and count % 1 == 0
     check_usage(is_whole, 'bucket_force_create(first_bucket_id[, count])')
-    local ok, err = pcall(bootstrap.create, first, count)
-    if not ok then
+    local _, err = driver.finish(state.core:serve('bucket_force_create', 0, first, count))
+    if err then
         return nil, err
     end
     return true
 end
 
----Whether a call is reading a sent bucket, here or on a replica that answers in time.
----@param id integer
----@param deadline number
----@return boolean
-local function is_read(id, deadline)
-    local ok, in_use = pcall(replicas.in_use, { id }, deadline)
-    if ok and in_use[id] then
-        return true
+---@param ok? true
+---@param err? vshard.Error
+local function raise_failure(ok, err)
+    if not ok then
+        error(errors.name_of(err) and err or errors.describe(err), 0)
     end
-    return (buckets.reads[id] or 0) > 0
 end
 
----Deletes a bucket's record, and leaves its rows. Replicas accept that only step by step.
----@param id integer
-local function drop(id)
-    local status = buckets.status(id)
-    if status ~= 'garbage' and status ~= 'receiving' then
-        atomic(buckets.turn, id, 'sent')
-        local deadline = host.clock() + DROP_PATIENCE
-        while is_read(id, deadline) and host.clock() < deadline do
-            buckets.changed:wait(DROP_PAUSE)
-        end
-    end
-    atomic(function()
-        buckets.turn(id, 'garbage')
-        buckets.space():delete(id)
-    end)
-end
-
+---Deletes a bucket's record, and leaves its rows.
 ---@param id integer
 ---@return true
 function api.bucket_force_drop(id)
     check_usage(type(id) == 'number', 'bucket_force_drop(bucket_id)')
     if buckets.get(id) then
-        buckets.claim({ id })
-        local ok, err = pcall(drop, id)
-        buckets.release({ id })
-        if not ok then
-            error(err, 0)
-        end
+        raise_failure(run('force_drop', id))
     end
     return true
 end
@@ -224,24 +194,7 @@ function api.bucket_delete_garbage(id, opts)
         type(id) == 'number' and id % 1 == 0 and type(opts) == 'table',
         'bucket_delete_garbage(bucket_id[, opts])'
     )
-    local status = buckets.status(id)
-    if status and status ~= 'garbage' and not host.lower(opts.force) then
-        local text = "Bucket %d is '%s', not garbage: pass {force = true} to delete its rows"
-        error(text:format(id, status), 0)
-    end
-    local eraser = rows.eraser(id)
-    local ok, err = pcall(function()
-        while not eraser:step() do
-            if buckets.status(id) ~= status then
-                local reason = 'its status changed while its rows were deleted'
-                error(errors.new('WRONG_BUCKET', id, reason), 0)
-            end
-        end
-    end)
-    eraser:close()
-    if not ok then
-        error(err, 0)
-    end
+    raise_failure(run('delete_rows', id, host.lower(opts.force) and true or false))
 end
 
 ---@return integer

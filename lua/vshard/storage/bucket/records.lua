@@ -1,8 +1,6 @@
--- The `_bucket` space: reads its records, changes them by accepted steps only, and follows every
--- change, replicated ones too. It also knows which buckets a transfer is working on.
+-- The `_bucket` space: reads its records, and follows every change, replicated ones too, so that
+-- a call finds in one table what its bucket takes.
 
-local atomic = require('vshard.storage.bucket.atomic')
-local errors = require('vshard.error')
 local ffi = require('ffi')
 local host = require('vshard.host')
 local native = require('vshard.native')
@@ -17,25 +15,16 @@ pcall(ffi.cdef, 'int64_t box_txn_id();')
 ---@field destination? string For a `receiving` bucket, its source.
 ---@field generation integer
 
--- A deleted record is remembered for this long at least, and twice as long at most.
-local MEMORY_TIME = 60
-
 ---@class vshard.Buckets
 ---@field access table<integer, integer> What calls a bucket takes. Absent until it is looked up.
 ---@field reads table<integer, integer> References, by bucket.
 ---@field writes table<integer, integer>
 ---@field is_protected boolean Changes that no transfer could make are refused.
----@field version integer Grows with each change.
----@field foreign_moves integer Grows with each step of a transfer that arrives by replication.
----@field changed vshard.Cond Broadcast on a change, and when a locked bucket is let go.
 local buckets = require('vshard.reload').keep('storage.buckets', {
     access = {},
     reads = {},
     writes = {},
     is_protected = true,
-    version = 0,
-    foreign_moves = 0,
-    changed = host.cond(),
 })
 
 local private = require('vshard.reload').keep('storage.buckets.private', {
@@ -43,11 +32,6 @@ local private = require('vshard.reload').keep('storage.buckets.private', {
     pending = {},
     ---@type table<integer, integer[]> The buckets that each open transaction has changed.
     transactions = {},
-    ---@type table<integer, true>
-    claimed = {},
-    ---@type table<integer, vshard.Record>[] The newer records first.
-    deleted = { {}, {} },
-    rotated_at = 0,
 })
 
 buckets.NO_ACCESS, buckets.READ, buckets.WRITE = 0, 1, 2
@@ -73,20 +57,11 @@ local function access_of(record)
     return traits.is_readable and buckets.READ or buckets.NO_ACCESS
 end
 
----@return table<integer, vshard.Record>[]
-local function deleted_records()
-    local age = host.clock() - private.rotated_at
-    if age > MEMORY_TIME then
-        private.deleted = { {}, age < 2 * MEMORY_TIME and private.deleted[1] or {} }
-        private.rotated_at = host.clock()
-    end
-    return private.deleted
-end
-
----Wakes whoever waits for a bucket.
-function buckets.announce()
-    buckets.changed:broadcast()
-    state.emit('buckets')
+---Whether a bucket can have that id.
+---@param id number
+---@return boolean
+function buckets.is_id(id)
+    return id >= 0 and id < 2 ^ 32 and id % 1 == 0
 end
 
 ---The buckets that the running transaction has changed. They are pending until it ends.
@@ -109,13 +84,7 @@ local function changes_of_transaction()
                 private.pending[id] = left > 0 and left or nil
                 buckets.access[id] = left > 0 and buckets.access[id] or nil
             end
-            buckets.version = buckets.version + 1
-            -- A service that its own failure woke would try again with no pause.
-            if is_committed then
-                buckets.announce()
-            else
-                buckets.changed:broadcast()
-            end
+            state.core:note_buckets(is_committed)
         end
     end
     box.on_commit(function()
@@ -132,34 +101,28 @@ end
 local function on_replace(old_tuple, new_tuple)
     local id = (new_tuple or old_tuple)[1]
     local old, new = record_of(old_tuple), record_of(new_tuple)
+    local is_replicated, reads, writes = box.session.type() == 'applier', nil, nil
     -- To refuse what a master has done would only stop replication.
-    if box.session.type() == 'applier' then
-        if access_of(old) ~= buckets.WRITE or access_of(new) ~= buckets.WRITE then
-            buckets.foreign_moves = buckets.foreign_moves + 1
-        end
-    elseif buckets.is_protected then
-        local reads, writes = buckets.reads[id] or 0, buckets.writes[id] or 0
-        local ok, reason = native.check_change(old, new, reads, writes)
-        if not ok then
-            error(errors.new('BUCKET_INVALID_UPDATE', id, reason), 0)
-        end
+    if buckets.is_protected and not is_replicated then
+        reads, writes = buckets.reads[id] or 0, buckets.writes[id] or 0
+    elseif not buckets.is_id(id) then
+        return
+    end
+    local _, refusal = state.core:note_change(id, old, new, is_replicated, reads, writes)
+    if refusal then
+        error(refusal, 0)
     end
     table.insert(changes_of_transaction(), id)
     private.pending[id] = (private.pending[id] or 0) + 1
     -- Until the change is committed, the bucket takes only what both records allow.
     buckets.access[id] = math.min(buckets.access[id] or access_of(old), access_of(new))
-    buckets.version = buckets.version + 1
-    -- A record that names no peer was dropped by force: its generation is no transfer's.
-    if not new and old and old.destination then
-        deleted_records()[1][id] = old
-    end
 end
 
 local function forget_access()
     for id in pairs(buckets.access) do
         buckets.access[id] = private.pending[id] and buckets.NO_ACCESS
     end
-    buckets.version = buckets.version + 1
+    state.core:note_buckets(false)
 end
 
 ---@param new_tuple any
@@ -207,26 +170,10 @@ end
 ---@return vshard.Record?
 function buckets.get(id)
     local space = buckets.space()
-    local is_key = id >= 0 and id < 2 ^ 53 and id % 1 == 0
-    if not space or not is_key then
+    if not space or not buckets.is_id(id) then
         return nil
     end
     return record_of(space:get(id))
-end
-
----@param id integer
----@return vshard.BucketStatus? status Nil if there is no record.
-function buckets.status(id)
-    local record = buckets.get(id)
-    return record and record.status
-end
-
----The record that a bucket had when it was deleted after a transfer, if that was lately.
----@param id integer
----@return vshard.Record?
-function buckets.deleted(id)
-    local records = deleted_records()
-    return records[1][id] or records[2][id]
 end
 
 ---@param id integer
@@ -269,111 +216,11 @@ function buckets.list(status, most)
     return ids
 end
 
----Some status that a record here has, and that `is_wanted` accepts.
----@param is_wanted fun(traits: table): boolean
----@return vshard.BucketStatus?
-function buckets.find_status(is_wanted)
-    for status, traits in pairs(native.statuses) do
-        if is_wanted(traits) and buckets.list(status, 1)[1] then
-            return status
-        end
-    end
-end
-
+---Whether a change of that record, or of any, is not committed yet.
+---@param id? integer
 ---@return boolean
-function buckets.has_pending_changes()
-    return next(private.pending) ~= nil
-end
-
----A transfer is working on the bucket, or a change of its record is not committed yet.
----@param id integer
----@return boolean
-function buckets.is_busy(id)
-    return private.claimed[id] or private.pending[id] ~= nil
-end
-
----Keeps recovery, the collector and other transfers off the buckets until `release`.
----@param ids integer[]
-function buckets.claim(ids)
-    for _, id in ipairs(ids) do
-        if private.claimed[id] then
-            error(errors.new('WRONG_BUCKET', id, 'a transfer is working on it'), 0)
-        end
-    end
-    for _, id in ipairs(ids) do
-        private.claimed[id] = true
-    end
-end
-
----@param ids integer[]
-function buckets.release(ids)
-    for _, id in ipairs(ids) do
-        private.claimed[id] = nil
-    end
-    buckets.announce()
-end
-
----@param id integer
----@param record vshard.Record
----@return table
-local function tuple_of(id, record)
-    if record.generation > 0 then
-        return {
-            id,
-            record.status,
-            record.destination or box.NULL,
-            { generation = record.generation },
-        }
-    end
-    return { id, record.status, record.destination }
-end
-
----Records a bucket that is about to arrive. Like `turn`, it runs in the caller's transaction.
----@param id integer
----@param source? string
----@param generation integer
-function buckets.admit(id, source, generation)
-    local record = { status = 'receiving', destination = source, generation = generation }
-    buckets.space():insert(tuple_of(id, record))
-end
-
----Takes a bucket to a status through each one on the way. crud watches for these replaces.
----@param id integer
----@param goal vshard.BucketStatus
----@param peer? string The destination, if a transfer begins on the way.
-function buckets.turn(id, goal, peer)
-    local record = buckets.get(id) or error(errors.new('WRONG_BUCKET', id, 'it is not here'), 0)
-    local path = native.path_to(record, goal, peer)
-    if not path then
-        local reason = ("it is '%s', and cannot become '%s'"):format(record.status, goal)
-        error(errors.new('WRONG_BUCKET', id, reason, record.destination), 0)
-    end
-    for _, step in ipairs(path) do
-        buckets.space():replace(tuple_of(id, step))
-    end
-end
-
----Runs `change` for each bucket in one transaction, if this instance still has the authority.
----@param reign integer
----@param ids integer[]
----@param change fun(id: integer, position: integer)
-function buckets.change(reign, ids, change)
-    state.check_authority(reign)
-    atomic(function()
-        for position, id in ipairs(ids) do
-            change(id, position)
-        end
-    end)
-end
-
----@param reign integer
----@param ids integer[]
----@param goal vshard.BucketStatus
----@param peer? string
-function buckets.turn_all(reign, ids, goal, peer)
-    buckets.change(reign, ids, function(id)
-        buckets.turn(id, goal, peer)
-    end)
+function buckets.is_pending(id)
+    return (id and private.pending[id] or not id and next(private.pending)) and true or false
 end
 
 return buckets

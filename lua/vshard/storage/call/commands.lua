@@ -1,85 +1,127 @@
--- `vshard.storage._call`: the commands that routers and other storages send. Each raises an error
--- to refuse, which reaches the caller as `nil, err`.
+-- `vshard.storage._call`: the commands that routers and other storages send. The protocols' own
+-- are in src/storage/wire.rs. Each returns or raises an error to refuse, and the caller gets
+-- `nil, err`.
 
-local bootstrap = require('vshard.storage.bootstrap')
-local catch_up = require('vshard.storage.catch_up')
+local driver = require('vshard.driver')
 local errors = require('vshard.error')
+local host = require('vshard.host')
 local info = require('vshard.storage.status.info')
-local load = require('vshard.storage.load')
-local map = require('vshard.storage.map')
-local mover = require('vshard.storage.mover')
-local receive = require('vshard.storage.receive')
-local receive_upstream = require('vshard.storage.receive_upstream')
-local replicas = require('vshard.storage.replicas')
+local invoke = require('vshard.storage.call.invoke')
+local msgpack = require('msgpack')
+local native = require('vshard.native')
+local report = require('vshard.storage.status.report')
 local role = require('vshard.storage.setup.role')
-local testimony = require('vshard.storage.testimony')
+local state = require('vshard.storage.state')
+
+---@param name string
+---@param ... any
+---@return any answer, any err
+local function serve(name, ...)
+    return driver.finish(state.core:serve(name, box.session.id(), ...))
+end
 
 ---@type table<string, function>
-local commands = {
-    -- Those that upstream has too.
-    info = info.brief,
-    bucket_recv = receive_upstream.bucket_recv,
-    bucket_test_gc = replicas.answer_in_use,
-    bucket_test_send = replicas.answer_settle,
-    rebalancer_apply_routes = mover.apply_routes,
-    rebalancer_request_state = load.for_upstream,
-    recovery_bucket_stat = testimony.give_to_upstream,
-    storage_bucket_checkpoint = catch_up.checkpoint,
-    storage_map = map.storage_map,
-    storage_ref = map.storage_ref,
-    storage_ref_check_with_buckets = map.storage_ref_check_with_buckets,
-    storage_ref_make_with_buckets = map.storage_ref_make_with_buckets,
-    storage_unref = map.storage_unref,
-    create_replicaset_recovery_point = function(label)
-        if not box.backup.recovery_point then
-            box.error(box.error.UNSUPPORTED, 'This Tarantool', 'recovery points')
-        end
-        return box.backup.recovery_point.create({ label = label })
-    end,
+local commands = { report = report, role_wait = role.await_change }
 
-    -- Ours, sent only to a storage whose `info` has the `extended` field.
-    bootstrap_clear = bootstrap.bootstrap_clear,
-    bootstrap_create = bootstrap.bootstrap_create,
-    bootstrap_plan = bootstrap.bootstrap_plan,
-    bootstrap_state = bootstrap.bootstrap_state,
-    bucket_testimony = testimony.give,
-    rebalancer_assign = load.assign,
-    rebalancer_load = load.await,
-    rebalancer_recall = mover.drop_routes,
-    replica_wait = replicas.answer_wait,
-    role_wait = role.await_change,
-    transfer_abort = receive.transfer_abort,
-    transfer_activate = receive.transfer_activate,
-    transfer_open = receive.transfer_open,
-    transfer_reserve = receive.transfer_reserve,
-    transfer_rows = receive.transfer_rows,
-    transfer_seal = receive.transfer_seal,
-    report = function(opts)
-        return require('vshard.storage.status.report')(opts)
-    end,
-}
+for _, name in ipairs({
+    'rebalancer_apply_routes',
+    'rebalancer_request_state',
+    unpack(native.COMMANDS),
+}) do
+    commands[name] = function(...)
+        return serve(name, ...)
+    end
+end
+
+---@param opts? table
+---@return table
+function commands.info(opts)
+    opts = host.lower(opts) or {}
+    info.prepare(opts)
+    local brief = serve('info', { extended = host.lower(opts.extended) and true })
+    return info.brief(brief, opts)
+end
+
+---Where Tarantool hands over the arguments encoded, the rows stay so.
+---@param raw any
+---@return any id, any from, table data, any opts
+local function read_recv(raw)
+    local cursor = raw:iterator()
+    local count, data = cursor:decode_array_header(), {}
+    local id, from = cursor:decode(), cursor:decode()
+    for i = 1, cursor:decode_array_header() do
+        cursor:decode_array_header()
+        data[i] = { cursor:decode(), cursor:take() }
+    end
+    return id, from, data, count > 3 and cursor:decode() or nil
+end
+
+---@param id integer
+---@param from string
+---@param data [string|integer, any][] Spaces, each with rows.
+---@param opts? table
+---@return true?, vshard.Error?
+function commands.bucket_recv(id, from, data, opts)
+    if msgpack.is_object and msgpack.is_object(id) then
+        id, from, data, opts = read_recv(id)
+    end
+    if type(id) ~= 'number' or type(data) ~= 'table' then
+        error('Usage: vshard.storage.bucket_recv(bucket_id, from, data[, opts])', 0)
+    end
+    local parts = {}
+    for i, part in ipairs(data) do
+        local space = box.space[part[1]]
+        parts[i] = { space and space.name or tostring(part[1]), msgpack.encode(part[2]) }
+    end
+    return serve('bucket_recv', id, from, parts, opts)
+end
+
+---@param id any
+---@param name string
+---@param args? any[]
+---@return true?, any
+function commands.storage_map(id, name, args)
+    local mark, refusal = state.core:begin_map(box.session.id(), id)
+    if refusal then
+        return nil, refusal
+    end
+    local ok, result = invoke(name, args)
+    refusal = select(2, state.core:end_map(mark))
+    if refusal or not ok then
+        return nil, refusal or result
+    end
+    return true, result
+end
+
+---@param label string
+---@return any
+function commands.create_replicaset_recovery_point(label)
+    if not box.backup.recovery_point then
+        box.error(box.error.UNSUPPORTED, 'This Tarantool', 'recovery points')
+    end
+    return box.backup.recovery_point.create({ label = label })
+end
 
 -- Their callers overlook a `nil, err`, so their refusals must be raised.
 local RAISES =
     { bucket_test_send = true, bucket_test_gc = true, create_replicaset_recovery_point = true }
 
 ---@param name string
----@param ok boolean
----@param ... any
----@return any ...
-local function answer(name, ok, ...)
-    if ok then
-        return ...
-    elseif RAISES[name] then
-        error((...), 0)
-    end
-    return nil, errors.make((...))
-end
-
----@param name string
 ---@param ... any
 ---@return any ...
 return function(name, ...)
     local command = commands[name] or error(('There is no command %s'):format(tostring(name)), 0)
-    return answer(name, pcall(command, ...))
+    local ok, answer, more = pcall(command, ...)
+    if not ok then
+        answer, more = nil, answer
+    end
+    if answer ~= nil and more ~= nil then
+        return answer, more
+    elseif answer ~= nil then
+        return answer
+    elseif more ~= nil and RAISES[name] then
+        error(more, 0)
+    elseif more ~= nil then
+        return nil, errors.make(more)
+    end
 end

@@ -21,7 +21,7 @@ return function(id, mode, name, args)
     local allowed
     if mode == 'write' then
         counts = writes
-        allowed = access[id] == WRITE and state.is_master and not state.is_resigning
+        allowed = access[id] == WRITE and state.takes_writes
     else
         allowed = mode == 'read' and (access[id] or 0) >= READ
     end
@@ -38,7 +38,7 @@ return function(id, mode, name, args)
     local ok, first, second, third = invoke(name, args)
 
     local count = counts[id]
-    if count and count > 0 and access[id] == WRITE and not state.is_resigning then
+    if count and count > 0 and access[id] == WRITE and not state.is_draining then
         counts[id] = count - 1
     else
         local is_dropped, err = refs.drop(id, counts == writes)

@@ -4,7 +4,6 @@
 local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
 local host = require('vshard.host')
-local native = require('vshard.native')
 local state = require('vshard.storage.state')
 
 local READ, WRITE = buckets.READ, buckets.WRITE
@@ -16,31 +15,12 @@ local refs = {}
 ---@param is_write boolean
 ---@return vshard.Error?
 function refs.refusal(id, is_write)
-    if buckets.look_up_access(id) >= (is_write and WRITE or READ) then
-        if is_write and (not state.is_master or state.is_resigning) then
-            return state.not_master()
-        end
-        return nil
-    end
-    local record = buckets.get(id)
-    if not record then
-        local deleted = buckets.deleted(id)
-        return errors.new('WRONG_BUCKET', id, 'it is not here', deleted and deleted.destination)
-    end
-    local traits = native.statuses[record.status] or {}
-    -- A record that allows the call is not committed yet.
-    if traits.is_writable or traits.is_moving and is_write then
-        return errors.new('TRANSFER_IS_IN_PROGRESS', id, record.destination)
-    end
-    return errors.new('WRONG_BUCKET', id, ("it is '%s'"):format(record.status), record.destination)
-end
-
----Raises an error unless the bucket takes writes here.
----@param id integer
-function refs.check_writable(id)
-    local refusal = refs.refusal(id, true)
-    if refusal then
-        error(refusal, 0)
+    if not buckets.is_id(id) then
+        return errors.new('WRONG_BUCKET', id, 'it is not here')
+    elseif buckets.look_up_access(id) < (is_write and WRITE or READ) then
+        return (select(2, state.core:refusal(id, is_write)))
+    elseif is_write and not state.takes_writes then
+        return (select(2, state.core:not_master()))
     end
 end
 
@@ -90,48 +70,11 @@ function refs.drop(id, is_write)
     counts[id] = left
     if
         left == 0
-        and (state.is_resigning or buckets.look_up_access(id) < (is_write and WRITE or READ))
+        and (state.is_draining or buckets.look_up_access(id) < (is_write and WRITE or READ))
     then
-        buckets.announce()
+        state.core:note_buckets(true)
     end
     return true
-end
-
----Those of the buckets that calls are using.
----@param ids integer[]
----@param counts table<integer, integer> `buckets.reads` or `buckets.writes`.
----@return integer[]
-function refs.held(ids, counts)
-    local held = {}
-    for _, id in ipairs(ids) do
-        if (counts[id] or 0) > 0 then
-            table.insert(held, id)
-        end
-    end
-    return held
-end
-
----Waits for the writes to locked buckets to end. Returns the buckets that still have some.
----@param ids integer[]
----@param deadline number
----@return integer[]
-function refs.drain(ids, deadline)
-    local held = refs.held(ids, buckets.writes)
-    while held[1] and host.clock() < deadline do
-        buckets.changed:wait(deadline - host.clock())
-        held = refs.held(held, buckets.writes)
-    end
-    return held
-end
-
----Like `drain`, for every bucket.
----@param deadline number
-function refs.drain_all(deadline)
-    local ids = {}
-    for id in pairs(buckets.writes) do
-        table.insert(ids, id)
-    end
-    refs.drain(ids, deadline)
 end
 
 return refs

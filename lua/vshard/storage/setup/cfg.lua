@@ -3,15 +3,13 @@
 local Cluster = require('vshard.cluster')
 local Config = require('vshard.config')
 local box_config = require('vshard.storage.setup.box_config')
+local driver = require('vshard.driver')
 local errors = require('vshard.error')
-local host = require('vshard.host')
+local host_functions = require('vshard.storage.host')
 local log = require('vshard.log')
-local rebalancer = require('vshard.storage.rebalancer')
-local refs = require('vshard.storage.call.refs')
-local replicas = require('vshard.storage.replicas')
+local native = require('vshard.native')
 local role = require('vshard.storage.setup.role')
 local schema = require('vshard.storage.setup.schema')
-local send = require('vshard.storage.send')
 local state = require('vshard.storage.state')
 
 local private = require('vshard.reload').keep('storage.cfg', { is_running = false })
@@ -20,14 +18,12 @@ local private = require('vshard.reload').keep('storage.cfg', { is_running = fals
 local events = {
     master_changed = function()
         if private.adopted == state.config then
-            state.emit('masters')
+            state.core:reconcile()
         end
     end,
     updated = function() end,
     is_needed = function(replicaset)
-        return replicaset == state.replicaset
-            or rebalancer.needs(replicaset)
-            or send.needs(replicaset)
+        return replicaset == state.replicaset or state.core:needs(replicaset.id)
     end,
 }
 
@@ -35,19 +31,18 @@ local events = {
 ---@param options table For `box.cfg`.
 ---@param timeout number
 local function resign(options, timeout)
-    local deadline, was_read_only =
-        host.clock() + math.min(timeout, host.FOREVER), box.cfg.read_only
-    state.is_resigning = true
+    local was_read_only = box.cfg.read_only
     local ok, err = pcall(function()
-        refs.drain_all(deadline)
-        box.cfg({ read_only = true })
-        replicas.sync(math.max(deadline - host.clock(), 0))
+        local _, failure = driver.finish(state.core:resign(timeout))
+        if failure then
+            error(failure, 0)
+        end
         box.cfg(options)
     end)
     if not ok then
         pcall(box.cfg, { read_only = was_read_only })
     end
-    state.is_resigning = false
+    state.core:end_resignation()
     if not ok then
         error(err, 0)
     end
@@ -79,10 +74,12 @@ end
 local function adopt(config, replicaset_id, id)
     if not state.cluster then
         state.cluster = Cluster.new('storage', config, events)
+        state.core = native.storage(host_functions(), config.native, id)
         box.session.on_disconnect(function()
-            state.emit('disconnect')
+            state.core:end_session(box.session.id())
         end)
     end
+    state.core:configure(config.native, id)
     state.config, state.cluster.events = config, events
     state.cluster:configure(config)
     state.replicaset = state.cluster.replicasets[replicaset_id]
@@ -92,7 +89,7 @@ local function adopt(config, replicaset_id, id)
     else
         role.set(state.replicaset.master == state.instance)
     end
-    state.emit('config')
+    role.reconcile()
 end
 
 ---@param cfg table
@@ -115,7 +112,8 @@ local function apply(cfg, given_id)
     state.replicaset:demand()
     if not state.is_configured then
         state.is_configured = true
-        state.emit('config')
+        state.core:open()
+        role.reconcile()
     end
     log.info('storage %s is configured', state.instance.label)
 end

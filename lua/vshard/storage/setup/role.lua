@@ -1,9 +1,10 @@
 -- Whether this instance is master, and telling those who want to know: routers, by a broadcast
--- or by answering their long polls, and the user's triggers.
+-- or by answering their long polls, the user's triggers, and the services.
 
 local Service = require('vshard.service')
 local host = require('vshard.host')
 local log = require('vshard.log')
+local schema = require('vshard.storage.setup.schema')
 local state = require('vshard.storage.state')
 local trigger = require('internal.trigger')
 
@@ -50,23 +51,32 @@ local function broadcast()
     end
 end
 
+---Starts or stops every service, in order, after a change of the config or of the role.
+function role.reconcile()
+    role.watcher:set_running(state.replicaset.is_auto)
+    broadcast()
+    schema.reconcile()
+    state.core:reconcile()
+end
+
 ---Does not yield. The caller sees to `run_triggers`.
 ---@param is_master boolean
 function role.set(is_master)
     if is_master == state.is_master then
         return
     end
-    state.is_master, state.is_caught_up, state.reign = is_master, false, state.reign + 1
+    state.is_master, state.reign = is_master, state.reign + 1
+    state.core:set_master(is_master)
     log.info('this instance %s', is_master and 'is master now' or 'is no longer master')
     table.insert(private.backlog, is_master)
-    if not is_master then
-        return state.emit('role')
-    end
     state.role_changed:broadcast()
+    if not is_master then
+        return role.reconcile()
+    end
     broadcast()
     host.spawn('vshard.promotion', function()
         pcall(host.sleep, HEAD_START)
-        state.emit('role')
+        role.reconcile()
     end)
 end
 
@@ -129,11 +139,6 @@ role.watcher = Service.single('instance_watch', function(service)
         role.refresh()
     end
     return 0
-end)
-
-state.listen({ 'config', 'role' }, 'role', function()
-    role.watcher:set_running(state.replicaset.is_auto)
-    broadcast()
 end)
 
 return role

@@ -88,8 +88,8 @@ local service = Service.single('schema', function(service)
     return WRITABLE_PAUSE
 end)
 
-state.listen({ 'config', 'role' }, 'schema', function()
+function schema.reconcile()
     service:set_running(state.is_configured and state.is_master and not private.is_deployed)
-end)
+end
 
 return schema

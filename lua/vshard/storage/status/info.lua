@@ -1,17 +1,11 @@
 -- What a storage says about itself: `vshard.storage.info`, and the short answer for routers.
 
 local buckets = require('vshard.storage.bucket.records')
-local catch_up = require('vshard.storage.catch_up')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
-local gc = require('vshard.storage.gc')
 local host = require('vshard.host')
-local load = require('vshard.storage.load')
-local mover = require('vshard.storage.mover')
+local members = require('vshard.storage.status.members')
 local problems = require('vshard.storage.status.problems')
-local rebalancer = require('vshard.storage.rebalancer')
-local recovery = require('vshard.storage.recovery')
-local replicas = require('vshard.storage.replicas')
 local role = require('vshard.storage.setup.role')
 local state = require('vshard.storage.state')
 local tasks = require('vshard.tasks')
@@ -36,7 +30,7 @@ local function health()
         return { master_upstream = { status = 'follow', idle = 0, lag = 0 } }
     end
     local master = other_master()
-    local upstream = master and (replicas.entry(master) or {}).upstream
+    local upstream = master and (members.entry(master) or {}).upstream
     if not upstream then
         return master and setmetatable({}, { __serialize = 'map' })
     end
@@ -45,11 +39,11 @@ local function health()
     }
 end
 
----The answer to `_call('info')`.
----@param opts? { extended: boolean?, with_health: boolean?, timeout: number? }
----@return table
-function info.brief(opts)
-    opts = host.lower(opts) or {}
+---@alias vshard.InfoOptions { extended: boolean?, with_health: boolean?, timeout: number? }
+
+---Brings up to date what `_call('info')` tells. May yield.
+---@param opts vshard.InfoOptions
+function info.prepare(opts)
     role.refresh()
     if opts.with_health and not state.is_master then
         local _, err = state.replicaset:await_master(host.clock() + (host.lower(opts.timeout) or 0))
@@ -57,20 +51,25 @@ function info.brief(opts)
             error(err, 0)
         end
     end
-    local answer = { is_master = state.is_master, name = box.info.name }
+end
+
+---Completes the answer to `_call('info')`.
+---@param answer table The protocols' part.
+---@param opts vshard.InfoOptions
+---@return table
+function info.brief(answer, opts)
+    answer.name = box.info.name
     if box.cfg.replication_anon and state.config:names_are_keys() then
         answer.name = state.instance.id -- Tarantool gives it none, and callers check it.
     end
     if opts.extended or opts.with_health then
         answer.health = health()
     end
-    if opts.extended then
+    local extended = answer.extended
+    if extended then
         local highest = buckets.space() and buckets.space().index[0]:max()
-        answer.extended = {
-            term = role.term(),
-            bucket_count = state.config.options.bucket_count,
-            highest_bucket = highest and highest[1],
-        }
+        extended.term, extended.bucket_count = role.term(), state.config.options.bucket_count
+        extended.highest_bucket = highest and highest[1]
     end
     return answer
 end
@@ -92,7 +91,7 @@ end
 ---@param raise vshard.Raise
 ---@return table
 local function replication_of_replica(master, raise)
-    local upstream = (replicas.entry(master) or {}).upstream
+    local upstream = (members.entry(master) or {}).upstream
     if not upstream then
         raise(STATUS.YELLOW, 'UNREACHABLE_MASTER', state.replicaset.id, 'it is not replicated from')
         return {}
@@ -113,7 +112,7 @@ end
 ---@param raise vshard.Raise
 ---@return table
 local function replication_of_master(raise)
-    local stalled, following = replicas.stalled()
+    local stalled, following = members.stalled()
     for _, id in ipairs(stalled) do
         raise(STATUS.YELLOW, 'UNREACHABLE_REPLICA', id)
     end
@@ -125,8 +124,9 @@ local function replication_of_master(raise)
     return { status = 'master' }
 end
 
+---@param condition table
 ---@param raise vshard.Raise
-local function check_services(raise)
+local function check_services(condition, raise)
     for _, replicaset in pairs(state.cluster.replicasets) do
         for _, instance in pairs(replicaset.instances) do
             if instance.link and instance.link.kind == 'old' then
@@ -134,7 +134,7 @@ local function check_services(raise)
             end
         end
     end
-    local found = problems(load.blocker())
+    local found = problems(condition)
     if found.obstacle then
         raise(STATUS.YELLOW, 'REBALANCING_BLOCKED', found.obstacle)
     end
@@ -199,7 +199,8 @@ function info.full(opts)
     else
         result.replication = { status = 'slave' }
     end
-    check_services(raise)
+    local condition = state.core:condition()
+    check_services(condition, raise)
 
     result.bucket = {
         lock = own.options.lock or nil,
@@ -219,14 +220,13 @@ function info.full(opts)
     result.identification_mode = state.config.options.identification_mode
     result.uri, result.is_enabled = state.instance.options.uri.safe, state.is_enabled
     if type(opts) == 'table' and opts.with_services then
-        result.services = {
-            gc = gc:info(),
-            recovery = recovery:info(),
-            rebalancer = rebalancer.info(),
-            routes_applier = mover.service:info(),
-            instance_watch = role.watcher:info(),
-            master_sync = catch_up.service:info(),
-        }
+        local services, rebalancer = condition.services, condition.rebalancer
+        result.services, services.instance_watch = services, role.watcher:info()
+        if rebalancer then
+            services.rebalancer.ideal = rebalancer.ideal
+            services.rebalancer.activity = rebalancer.is_paused and 'disabled'
+                or services.rebalancer.activity
+        end
     end
     return result
 end

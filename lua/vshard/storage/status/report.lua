@@ -3,13 +3,10 @@
 
 local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
-local catch_up = require('vshard.storage.catch_up')
 local host = require('vshard.host')
-local mover = require('vshard.storage.mover')
+local members = require('vshard.storage.status.members')
 local native = require('vshard.native')
 local problems = require('vshard.storage.status.problems')
-local rebalancer = require('vshard.storage.rebalancer')
-local replicas = require('vshard.storage.replicas')
 local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 
@@ -53,16 +50,17 @@ local parts = {}
 
 ---@return table
 function parts.state()
-    local found = problems()
+    local condition = state.core:condition()
+    local found = problems(condition)
     return {
         version = native.VERSION,
         is_read_only = box.info.ro,
         config_digest = native.outline_digest(state.config.native),
         buckets = buckets.space() and bucket_summary(),
-        stalled_replicas = state.is_master and replicas.stalled() or nil,
-        waits_for = state.is_master and catch_up.waits_for() or nil,
-        rebalancer = rebalancer.report(),
-        sender = mover.progress(),
+        stalled_replicas = state.is_master and members.stalled() or nil,
+        waits_for = condition.waits_for,
+        rebalancer = condition.rebalancer,
+        sender = condition.sender,
         schema_obstacle = found.obstacle,
         collector_problem = found.collector,
     }
@@ -80,7 +78,7 @@ function parts.buckets(after)
     local page = {}
     for i, tuple in ipairs(records('pk', after, { iterator = 'GT', limit = PAGE })) do
         local entry = buckets.get(tuple[1]) --[[@as table]]
-        entry.is_busy = buckets.is_busy(tuple[1])
+        entry.is_busy = state.core:is_busy(tuple[1])
         page[i] = { tuple[1], entry }
     end
     return page

@@ -12,8 +12,9 @@ local strays = require('vshard.storage.bucket.rows.strays')
 local synchro = require('vshard.storage.bucket.rows.synchro')
 local write = require('vshard.storage.bucket.rows.write')
 
-local rows = write.shared
+local rows = {}
 
+rows.on_bucket_event = write.on_bucket_event
 rows.spaces = schema.spaces
 rows.usable_spaces = schema.usable_spaces
 rows.strays = strays

@@ -22,12 +22,9 @@ local REASONS = {
 
 local write = {}
 
----The module `rows` is this table, so that its users read the count as it is now.
-write.shared = require('vshard.reload').keep('storage.rows', {
+write.on_bucket_event = require('vshard.reload').keep('storage.rows', {
     on_bucket_event = trigger.new('on_bucket_event'),
-    -- Transactions of a transfer or of the collector that have not ended.
-    writing = 0,
-})
+}).on_bucket_event
 
 ---Runs `job` in a transaction that begins with the user's triggers.
 ---@param event string
@@ -36,16 +33,10 @@ write.shared = require('vshard.reload').keep('storage.rows', {
 ---@param job fun(): integer Returns how many rows it wrote.
 ---@return integer count
 function write.transact(event, space, id, job)
-    local shared = write.shared
-    shared.writing = shared.writing + 1
-    local ok, result = pcall(atomic, function()
-        shared.on_bucket_event:run(event, id, { spaces = { space.name } })
+    local result = atomic(function()
+        write.on_bucket_event:run(event, id, { spaces = { space.name } })
         return job()
     end)
-    shared.writing = shared.writing - 1
-    if not ok then
-        error(result, 0)
-    end
     -- The commit does not yield in a temporary space.
     breathe(result)
     return result

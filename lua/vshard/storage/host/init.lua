@@ -1,0 +1,80 @@
+-- The storage as the protocols in src/storage reach it: one function for each method of `Host` in
+-- src/storage/host.rs, which says which of them may yield. They decide nothing.
+
+local driver = require('vshard.driver')
+local network = require('vshard.cluster.network')
+local schema = require('vshard.storage.setup.schema')
+local state = require('vshard.storage.state')
+
+local instance = { ensure_schema = schema.ensure }
+
+---@param name string
+---@param id integer
+function instance.spawn(name, id)
+    driver.spawn(name, id, function()
+        state.core:reconcile()
+    end)
+end
+
+---@return boolean
+function instance.may_wait()
+    return not box.is_in_txn()
+end
+
+---@param standing { takes_writes: boolean, is_draining: boolean }
+function instance.publish(standing)
+    state.takes_writes, state.is_draining = standing.takes_writes, standing.is_draining
+end
+
+---@param id string
+---@return string?
+function instance.master_of(id)
+    local replicaset = state.cluster.replicasets[id]
+    if replicaset then
+        replicaset:demand()
+    end
+    return replicaset and replicaset.master and replicaset.master.id
+end
+
+---@param id string
+---@return boolean
+function instance.is_anonymous(id)
+    return state.replicaset.instances[id]:is_anonymous() == true
+end
+
+---@param id string
+---@return boolean
+function instance.is_down(id)
+    local other = state.replicaset.instances[id]
+    return not other or other:is_down()
+end
+
+---@param is_read_only boolean
+function instance.set_read_only(is_read_only)
+    box.cfg({ read_only = is_read_only })
+end
+
+-- The native module holds this table, so after a reload it runs the new functions.
+local functions = require('vshard.reload').keep('storage.host', {})
+
+for _, part in ipairs({
+    instance,
+    (require('vshard.storage.host.buckets')),
+    (require('vshard.storage.host.replication')),
+    (require('vshard.storage.host.rows')),
+}) do
+    for name, func in pairs(part) do
+        functions[name] = func
+    end
+end
+
+---@return table<string, function>
+local function complete()
+    return network(functions, state.cluster)
+end
+
+if state.cluster then
+    complete()
+end
+
+return complete

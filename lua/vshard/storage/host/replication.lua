@@ -1,0 +1,61 @@
+-- `Host` on Tarantool's replication.
+
+local members = require('vshard.storage.status.members')
+local state = require('vshard.storage.state')
+
+local is_flowing = members.is_flowing
+
+local functions = {}
+
+---@return integer
+function functions.number()
+    return box.info.id or 0
+end
+
+---@return table<integer, integer>
+function functions.vclock()
+    return box.info.vclock
+end
+
+---@param number integer
+---@return boolean
+function functions.is_following(number)
+    local entries = box.info.replication
+    if entries[number] and entries[number].upstream then
+        return is_flowing(entries[number].upstream)
+    end
+    for _, entry in pairs(entries) do
+        if is_flowing(entry.upstream) then
+            return true
+        end
+    end
+    return false
+end
+
+---The entries that may be an instance's.
+---@param instance vshard.Instance
+---@return table[]
+local function candidates(instance)
+    local entries = { members.entry(instance) }
+    -- With no UUID in the config and no names in replication, it may be any unnamed member.
+    if not entries[1] and not instance.options.uuid then
+        for number, entry in pairs(box.info.replication) do
+            if number ~= box.info.id and entry.name == nil then
+                table.insert(entries, entry)
+            end
+        end
+    end
+    return entries
+end
+
+---@param id string
+---@return any[] vclocks With a null for a member that receives nothing from here.
+function functions.confirmations(id)
+    local instance, vclocks = state.replicaset.instances[id], {}
+    for i, entry in ipairs(instance and candidates(instance) or {}) do
+        vclocks[i] = is_flowing(entry.downstream) and (entry.downstream.vclock or {}) or box.NULL
+    end
+    return vclocks
+end
+
+return functions

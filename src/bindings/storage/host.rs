@@ -1,0 +1,220 @@
+//! [`Host`] on the functions of lua/vshard/storage/host.
+
+use std::fmt::Display;
+
+use mlua::{FromLua, IntoLuaMulti, LuaSerdeExt, LuaString, ObjectLike, Table, Value};
+
+use super::network::{Functions, LuaLink, must};
+use super::tasks;
+use crate::bucket::BucketId;
+use crate::bucket::state::{Record, References, Status};
+use crate::config::{InstanceId, ReplicasetId};
+use crate::storage::bootstrap::StoredPlan;
+use crate::storage::host::{Change, Chunk, Host, Level, Network, Rows, Standing, Task, Time};
+use crate::storage::wait::Wait;
+use crate::storage::{Error, Result, Vclock};
+
+/// Tarantool announces no progress of replication, so it is polled.
+const POLL_PAUSE: Time = 0.001;
+
+pub struct LuaHost(pub Functions);
+
+/// A Lua object that is closed when this is dropped.
+pub struct Closing(Table);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        _ = self.0.call_method::<()>("close", ());
+    }
+}
+
+impl LuaHost {
+    async fn effect<T: FromLua>(&self, name: &str, arguments: impl IntoLuaMulti) -> Result<T> {
+        Ok(must(self.0.lua.unpack(self.0.effect(name, arguments).await?)))
+    }
+
+    fn fetch<T: serde::de::DeserializeOwned>(&self, name: &str, arguments: impl IntoLuaMulti) -> T {
+        let value = self.0.read(self.0.call(name, arguments));
+        value.unwrap_or_else(|error| panic!("{name}: {}", self.describe(&error)))
+    }
+
+    fn bytes(&self, rows: &Rows) -> LuaString {
+        must(self.0.lua.create_string(rows))
+    }
+}
+
+impl Network for LuaHost {
+    type Link = LuaLink;
+
+    fn now(&self) -> Time {
+        self.0.now()
+    }
+
+    async fn sleep_until(&self, time: Time) {
+        self.0.sleep_until(time).await;
+    }
+
+    async fn connect(
+        &self,
+        replicaset: &ReplicasetId,
+        instance: Option<&InstanceId>,
+        deadline: Time,
+    ) -> Result<LuaLink> {
+        self.0.connect(replicaset, instance, deadline).await
+    }
+
+    fn recheck(&self, replicaset: &ReplicasetId) {
+        self.0.recheck(replicaset);
+    }
+
+    fn describe(&self, error: &Error) -> String {
+        self.0.describe(error)
+    }
+
+    fn log(&self, level: Level, format: &'static str, subjects: &[&dyn Display]) {
+        self.0.log(level, format, subjects);
+    }
+}
+
+impl Host for LuaHost {
+    type Reader = Closing;
+    type Eraser = Closing;
+
+    fn spawn(&self, name: &'static str, task: Task) {
+        let task = async move {
+            task.await;
+            (Value::Nil, Value::Nil)
+        };
+        self.0.call("spawn", (name, tasks::add(self.0.get("wake"), Box::pin(task))))
+    }
+
+    fn may_wait(&self) -> bool {
+        self.0.call("may_wait", ())
+    }
+
+    fn publish(&self, standing: Standing) {
+        self.0.call("publish", self.0.value(&standing))
+    }
+
+    fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
+        self.fetch("master_of", replicaset.as_str())
+    }
+
+    fn is_anonymous(&self, instance: &InstanceId) -> bool {
+        self.0.call("is_anonymous", instance.as_str())
+    }
+
+    fn is_down(&self, instance: &InstanceId) -> bool {
+        self.0.call("is_down", instance.as_str())
+    }
+
+    /// A record that no bucket can have, written with the protection off, counts as none.
+    fn record(&self, id: BucketId) -> Option<Record> {
+        self.0.lua.from_value(self.0.call("record", id)).ok()?
+    }
+
+    fn is_pending(&self, id: Option<BucketId>) -> bool {
+        self.0.call("is_pending", id)
+    }
+
+    fn list(&self, status: Status, most: usize) -> Vec<BucketId> {
+        self.0.call("list", (status.name(), most as f64))
+    }
+
+    fn count(&self, status: Option<Status>) -> u32 {
+        self.0.call("count", status.map(Status::name))
+    }
+
+    fn references(&self, id: BucketId) -> References {
+        let (reads, writes) = self.0.call("references", id);
+        References { reads, writes }
+    }
+
+    fn has_write_references(&self) -> bool {
+        self.0.call("has_write_references", ())
+    }
+
+    fn stored_plan(&self) -> Option<StoredPlan> {
+        self.fetch("stored_plan", ())
+    }
+
+    async fn commit(&self, changes: Vec<Change>) -> Result {
+        self.0.effect("commit", self.0.value(&changes)).await.map(drop)
+    }
+
+    async fn ensure_schema(&self) -> Result {
+        self.0.effect("ensure_schema", ()).await.map(drop)
+    }
+
+    fn spaces(&self) -> Vec<String> {
+        self.0.call("spaces", ())
+    }
+
+    fn check_spaces(&self, names: &[String]) -> Result {
+        match self.0.call("check_spaces", self.0.value(&names)) {
+            (true, _) => Ok(()),
+            (false, error) => Err(self.0.error(error)),
+        }
+    }
+
+    async fn size(&self, ids: &[BucketId], most: u64) -> Result<Vec<u64>> {
+        self.effect("size", (ids.to_vec(), most)).await
+    }
+
+    async fn count_rows(&self, space: &str, id: BucketId) -> Result<u64> {
+        self.effect("count_rows", (space, id)).await
+    }
+
+    async fn open_rows(&self, ids: &[BucketId]) -> Result<Closing> {
+        self.effect("open_rows", ids.to_vec()).await.map(Closing)
+    }
+
+    async fn read_rows(&self, reader: &mut Closing) -> Result<Option<Chunk>> {
+        let chunk = |table: Table| {
+            Ok(Chunk {
+                space: table.get("space")?,
+                bucket: table.get("bucket")?,
+                count: table.get("count")?,
+                rows: Rows::from(&*table.get::<LuaString>("bytes")?.as_bytes()),
+                must_follow: table.get("must_follow")?,
+            })
+        };
+        Ok(self.effect::<Option<Table>>("read_rows", &reader.0).await?.map(chunk).map(must))
+    }
+
+    async fn store_rows(&self, space: &str, id: BucketId, rows: &Rows) -> Result<u32> {
+        self.effect("store_rows", (space, id, self.bytes(rows))).await
+    }
+
+    async fn open_eraser(&self, id: BucketId) -> Result<Closing> {
+        self.effect("open_eraser", id).await.map(Closing)
+    }
+
+    async fn erase_rows(&self, eraser: &mut Closing) -> Result<bool> {
+        self.effect("erase_rows", &eraser.0).await
+    }
+
+    fn number(&self) -> u32 {
+        self.0.call("number", ())
+    }
+
+    fn vclock(&self) -> Vclock {
+        must(self.0.call::<Table>("vclock", ()).pairs().collect())
+    }
+
+    async fn progress(&self, deadline: Time) {
+        self.sleep_until(deadline.min(self.after(POLL_PAUSE))).await;
+    }
+
+    fn is_following(&self, number: u32) -> bool {
+        self.0.call("is_following", number)
+    }
+
+    fn confirmations(&self, instance: &InstanceId) -> Vec<Option<Vclock>> {
+        self.fetch("confirmations", instance.as_str())
+    }
+
+    async fn set_read_only(&self, is_read_only: bool) -> Result {
+        self.0.effect("set_read_only", is_read_only).await.map(drop)
+    }
+}

@@ -1,0 +1,64 @@
+//! What the protocols are doing, and what is in their way: the one source of a storage's alerts,
+//! for `vshard.storage.info` and for the cluster's status.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Storage;
+use super::host::{Host, Time};
+use super::rebalancer::Progress;
+use super::service::{Service, ServiceInfo};
+use super::transfer::Volume;
+use crate::config::InstanceId;
+use crate::rebalancer::balance::Counts;
+
+/// Instances that start together miss each other for a while, which is no cause for an alert.
+const STARTING_TIME: Time = 5.0;
+
+#[derive(Debug, Serialize)]
+pub struct Condition {
+    /// What keeps buckets from moving here.
+    pub blocker: Option<String>,
+    pub collector_problem: Option<String>,
+    /// The instance that this master has failed to catch up with.
+    pub waits_for: Option<InstanceId>,
+    pub rebalancer: Option<RebalancerCondition>,
+    pub sender: Option<Progress>,
+    pub services: BTreeMap<&'static str, ServiceInfo>,
+    pub sent: Volume,
+    pub received: Volume,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RebalancerCondition {
+    pub is_paused: bool,
+    pub blocker: Option<String>,
+    pub ideal: Option<Counts>,
+}
+
+impl<H: Host> Storage<H> {
+    pub(super) fn lasting_problem(&self, service: &Service) -> Option<String> {
+        let now = self.host.now();
+        service.lasting_problem(now).filter(|_| now > self.started_at.get() + STARTING_TIME)
+    }
+
+    pub fn condition(&self) -> Condition {
+        let rebalancer = &self.rebalancer.service;
+        let services = self.services().into_iter().filter_map(Service::info);
+        Condition {
+            blocker: self.blocker(),
+            collector_problem: self.lasting_problem(&self.collector.service),
+            waits_for: self.catch_up_problem().map(|(instance, _)| instance),
+            rebalancer: rebalancer.is_running().then(|| RebalancerCondition {
+                is_paused: !self.mover.is_enabled(),
+                blocker: self.lasting_problem(rebalancer),
+                ideal: self.rebalancer.ideal.borrow().clone(),
+            }),
+            sender: self.sender_progress(),
+            services: services.map(|info| (info.name, info)).collect(),
+            sent: self.outgoing.totals.get(),
+            received: self.intakes.totals.get(),
+        }
+    }
+}

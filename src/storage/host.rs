@@ -1,0 +1,174 @@
+//! The things that only Tarantool can do. Lua implements them on `box`, and the simulator on
+//! its world.
+//!
+//! A plain method never yields, so nothing changes between two of them. An `async` one begins at
+//! once, in the state that its caller has just seen, and anything may happen before it returns.
+
+use std::fmt::Display;
+use std::pin::Pin;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::bootstrap::StoredPlan;
+use super::wire::Command;
+use super::{Error, Result, Vclock};
+use crate::bucket::BucketId;
+use crate::bucket::state::{Record, References, Status};
+use crate::config::{InstanceId, ReplicasetId};
+
+/// Seconds, since any fixed moment or between two.
+pub type Time = f64;
+pub const FOREVER: Time = 1e9;
+
+/// A connection to this instance, as Tarantool numbers them.
+pub type Session = u64;
+
+pub type Task = Pin<Box<dyn Future<Output = ()>>>;
+
+/// What runs at the other end of a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Ours,
+    Upstream,
+    /// An upstream release that does not know `readonly`.
+    Old,
+}
+
+/// One connection to one instance.
+pub trait Link: Clone + 'static {
+    fn instance(&self) -> InstanceId;
+    /// How messages name the instance.
+    fn label(&self) -> String;
+    fn kind(&self) -> Option<Kind>;
+    fn set_kind(&self, kind: Kind);
+    /// Starts a ping, and says whether an earlier one went unanswered.
+    fn probe(&self) -> bool;
+    /// The request is queued at once. Dropping the future withdraws it, if it has not left.
+    fn ask<C: Command>(&self, command: C) -> impl Future<Output = Result<C::Answer>> + 'static;
+    /// Like `ask`, where nobody waits for the answer.
+    fn tell<C: Command>(&self, command: C);
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Info,
+    Warn,
+}
+
+/// Time and the other instances: all that a router's side of a protocol needs.
+#[allow(async_fn_in_trait)]
+pub trait Network: Sized + 'static {
+    type Link: Link;
+
+    fn now(&self) -> Time;
+    /// Always yields, even if the time has passed.
+    async fn sleep_until(&self, time: Time);
+    /// An open link to an instance, by default to the master once one is known.
+    async fn connect(
+        &self,
+        replicaset: &ReplicasetId,
+        instance: Option<&InstanceId>,
+        deadline: Time,
+    ) -> Result<Self::Link>;
+    /// Has the search for a master ask every instance again.
+    fn recheck(&self, replicaset: &ReplicasetId);
+    fn describe(&self, error: &Error) -> String;
+    /// Each `%s` takes one subject. Lines are rationed by their format and first subject.
+    fn log(&self, level: Level, format: &'static str, subjects: &[&dyn Display]);
+}
+
+/// One statement of a transaction.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum Change {
+    Insert { id: BucketId, record: Record },
+    Replace { id: BucketId, record: Record },
+    Delete { id: BucketId },
+    Plan { stored: Option<StoredPlan> },
+}
+
+/// Rows as they are stored, one after another. The protocols never look into them.
+pub type Rows = ByteBuf;
+
+/// Some rows of one bucket in one space.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    pub space: String,
+    pub bucket: BucketId,
+    pub count: u32,
+    pub rows: Rows,
+    /// Every earlier chunk must be stored before this one is sent.
+    pub must_follow: bool,
+}
+
+/// What users' calls need to know without asking.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Standing {
+    pub takes_writes: bool,
+    /// Somebody waits for the writes under way, so the end of each must be announced.
+    pub is_draining: bool,
+}
+
+#[allow(async_fn_in_trait)]
+pub trait Host: Network {
+    /// Dropping either one closes it.
+    type Reader;
+    type Eraser;
+
+    /// Runs a task in a fiber of its own, from the next yield on.
+    fn spawn(&self, name: &'static str, task: Task);
+    /// False inside a caller's transaction, which a yield would abort.
+    fn may_wait(&self) -> bool;
+    fn publish(&self, standing: Standing);
+
+    /// The master of a replicaset as far as it is known. Asking starts the search for it.
+    fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId>;
+    /// An instance of this replicaset that can never become master.
+    fn is_anonymous(&self, instance: &InstanceId) -> bool;
+    /// An instance of this replicaset that has been tried, and is out of reach.
+    fn is_down(&self, instance: &InstanceId) -> bool;
+
+    /// A memtx write shows here before it is committed, and may still be undone.
+    fn record(&self, id: BucketId) -> Option<Record>;
+    /// A change of that record, or of any, is not committed yet.
+    fn is_pending(&self, id: Option<BucketId>) -> bool;
+    fn list(&self, status: Status, most: usize) -> Vec<BucketId>;
+    fn count(&self, status: Option<Status>) -> u32;
+    fn references(&self, id: BucketId) -> References;
+    fn has_write_references(&self) -> bool;
+    fn stored_plan(&self) -> Option<StoredPlan>;
+    /// One transaction. After an error it may have taken effect all the same.
+    async fn commit(&self, changes: Vec<Change>) -> Result;
+    async fn ensure_schema(&self) -> Result;
+
+    /// The names of the sharded spaces.
+    fn spaces(&self) -> Vec<String>;
+    /// Fails unless rows can be moved here, those of the named spaces among them.
+    fn check_spaces(&self, names: &[String]) -> Result;
+    /// The rows of each bucket in turn, counted until their total passes `most`.
+    async fn size(&self, ids: &[BucketId], most: u64) -> Result<Vec<u64>>;
+    async fn count_rows(&self, space: &str, id: BucketId) -> Result<u64>;
+    async fn open_rows(&self, ids: &[BucketId]) -> Result<Self::Reader>;
+    async fn read_rows(&self, reader: &mut Self::Reader) -> Result<Option<Chunk>>;
+    /// Inserts rows in one transaction, and counts them.
+    async fn store_rows(&self, space: &str, id: BucketId, rows: &Rows) -> Result<u32>;
+    async fn open_eraser(&self, id: BucketId) -> Result<Self::Eraser>;
+    /// Deletes some rows in one transaction. True once none is left.
+    async fn erase_rows(&self, eraser: &mut Self::Eraser) -> Result<bool>;
+
+    /// This instance's component of a vclock.
+    fn number(&self) -> u32;
+    /// It leaves out what is on its way to the log.
+    fn vclock(&self) -> Vclock;
+    /// Returns when a vclock here may have grown, and at the deadline at the latest.
+    async fn progress(&self, deadline: Time);
+    /// Whether the changes of the instance with that number arrive here, by any way.
+    fn is_following(&self, number: u32) -> bool;
+    /// What each member that may be this instance has confirmed; `None` for one that does not
+    /// receive changes from here. An instance that is no member cannot become master as it is.
+    fn confirmations(&self, instance: &InstanceId) -> Vec<Option<Vclock>>;
+    async fn set_read_only(&self, is_read_only: bool) -> Result;
+}

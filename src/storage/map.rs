@@ -1,0 +1,127 @@
+//! A storage's side of `map_callrw`: the commands that take a reference.
+
+use serde::{Deserialize, Serialize};
+
+use super::host::{Host, Session, Time};
+use super::turns::ReferenceId;
+use super::wait::Wait;
+use super::{Error, Result, Storage};
+use crate::bucket::BucketId;
+use crate::bucket::state::Status;
+use crate::config::ReplicasetId;
+
+/// A wait for a bucket that is known to be stuck ends after this part of the timeout, so that
+/// the caller hears the cause rather than its own timeout.
+const PATIENCE_WHEN_STUCK: f64 = 0.9;
+
+/// Our routers give these. They can take `false` for an answer, and can look for the master.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReferenceOptions {
+    pub may_wait: bool,
+}
+
+/// `false` tells a router that would not wait that the turn is not free.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Granted<T> {
+    Yes(T),
+    No(bool),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Departed {
+    pub id: BucketId,
+    pub dst: Option<ReplicasetId>,
+    pub status: Option<Status>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Departures {
+    pub moved: Vec<Departed>,
+    /// A reference is held.
+    pub is_done: Option<bool>,
+}
+
+impl<H: Host> Storage<H> {
+    async fn take_reference(
+        &self,
+        session: Session,
+        id: ReferenceId,
+        timeout: Time,
+        options: Option<ReferenceOptions>,
+    ) -> Result<bool> {
+        if options.is_some() {
+            self.check_master()?;
+        }
+        let obstacle = || self.recovery.service.problem().or(self.collector.service.problem());
+        let may_wait = options.is_none_or(|options| options.may_wait);
+        let share = if obstacle().is_some() { PATIENCE_WHEN_STUCK } else { 1.0 };
+        let wait_until = if may_wait { self.host.after(timeout * share) } else { 0.0 };
+        let is_taken =
+            self.add_reference(session, id, self.host.after(timeout), wait_until).await?;
+        if !is_taken && may_wait {
+            return Err(Error::timeout(obstacle().unwrap_or("buckets are moving".to_owned())));
+        }
+        Ok(is_taken)
+    }
+
+    /// Those of the buckets that have left, and where to if that is known.
+    fn departed(&self, ids: &[BucketId]) -> Vec<Departed> {
+        let departure = |&id: &BucketId| {
+            let record = self.host.record(id);
+            let status = record.as_ref().map(|record| record.status);
+            matches!(status, None | Some(Status::Sent | Status::Garbage)).then(|| {
+                let dst = record.or_else(|| self.deleted(id)).and_then(|last| last.destination);
+                Departed { id, dst, status }
+            })
+        };
+        ids.iter().filter_map(departure).collect()
+    }
+
+    /// Answers with the number of buckets here.
+    pub(super) async fn reference_all(
+        &self,
+        session: Session,
+        id: ReferenceId,
+        timeout: Time,
+        options: Option<ReferenceOptions>,
+    ) -> Result<Granted<u32>> {
+        let is_taken = self.take_reference(session, id, timeout, options).await?;
+        Ok(if is_taken { Granted::Yes(self.host.count(None)) } else { Granted::No(false) })
+    }
+
+    /// Keeps no reference if all the buckets have left.
+    pub(super) async fn reference_buckets(
+        &self,
+        session: Session,
+        id: ReferenceId,
+        timeout: Time,
+        ids: &[BucketId],
+        options: Option<ReferenceOptions>,
+    ) -> Result<Granted<Departures>> {
+        let (mut moved, version) = (self.departed(ids), self.records.version.get());
+        if moved.len() < ids.len() {
+            if !self.take_reference(session, id.clone(), timeout, options).await? {
+                return Ok(Granted::No(false));
+            }
+            if version != self.records.version.get() {
+                moved = self.departed(ids);
+            }
+            if moved.len() == ids.len() {
+                self.drop_reference(session, &id)?;
+            }
+        }
+        Ok(Granted::Yes(Departures { is_done: (moved.len() < ids.len()).then_some(true), moved }))
+    }
+
+    pub(super) fn check_buckets(
+        &self,
+        session: Session,
+        id: &ReferenceId,
+        ids: &[BucketId],
+    ) -> Result<Departures> {
+        self.check_reference(session, id)?;
+        Ok(Departures { moved: self.departed(ids), is_done: None })
+    }
+}

@@ -1,0 +1,257 @@
+//! The rebalancer service: gathers every master's load, has `crate::rebalancer` plan the moves,
+//! and hands them to their sources.
+
+mod load;
+mod mover;
+mod placement;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::future::join_all;
+
+pub use load::{LoadReport, UpstreamLoad};
+pub use mover::{Mover, Progress, Routes};
+
+use super::error::Origin;
+use super::host::{FOREVER, Host, Kind, Link, Time};
+use super::peers::Peers;
+use super::service::{Next, Service};
+use super::wait::Wait;
+use super::wire::{ApplyRoutes, RebalancerAssign, RebalancerLoad, RebalancerRecall, RequestState};
+use super::{Code, Error, Result, Storage};
+use crate::config::{Config, ReplicasetId};
+use crate::rebalancer::balance::{Counts, Load, Loads};
+use crate::rebalancer::plan::{Plan, plan, plan_among};
+
+const CONNECT_TIME: Time = 1.0;
+const ANSWER_TIME: Time = 5.0;
+/// Our masters answer once they are idle, or after this long. Upstream's are polled.
+const WAIT_TIME: Time = 1.0;
+const UPSTREAM_POLL_PAUSE: Time = 0.05;
+/// Upstream's master says only that it is busy. After this long, that is reported.
+const UPSTREAM_PATIENCE: Time = 30.0;
+/// Its routes cannot be taken back, so it gets this many buckets at a time.
+const UPSTREAM_ROUTE_BUCKETS: u32 = 30;
+/// Nothing announces a bucket that was unpinned.
+const IDLE_PAUSE: Time = 30.0;
+/// Where pins alone keep buckets in a replicaset, someone is likely to be waiting on them.
+const PINNED_PAUSE: Time = 2.0;
+
+type Reports = BTreeMap<ReplicasetId, LoadReport>;
+
+pub struct Rebalancer {
+    pub service: Service,
+    /// The last plan's ideal counts.
+    pub ideal: RefCell<Option<Counts>>,
+    /// Our sources that may still hold routes.
+    sources: RefCell<BTreeSet<ReplicasetId>>,
+    /// The replicasets whose masters decide if it runs here.
+    deciding: RefCell<Vec<ReplicasetId>>,
+    busy_since: RefCell<BTreeMap<ReplicasetId, Time>>,
+    /// Grows whenever the plan so far becomes void.
+    edition: Cell<u64>,
+    /// Until it has found balance, moves that were made by hand count like any other.
+    is_levelling: Cell<bool>,
+    /// How many buckets the last plan was to move.
+    misplaced: Cell<Option<u32>>,
+    /// The last total of buckets, if it was not `bucket_count`.
+    odd_total: Cell<Option<u64>>,
+}
+
+impl Default for Rebalancer {
+    fn default() -> Self {
+        Self {
+            service: Service::new("rebalancer"),
+            ideal: RefCell::default(),
+            sources: RefCell::default(),
+            deciding: RefCell::default(),
+            busy_since: RefCell::default(),
+            edition: Cell::default(),
+            is_levelling: Cell::default(),
+            misplaced: Cell::default(),
+            odd_total: Cell::default(),
+        }
+    }
+}
+
+/// The loads once each source has sent (or with -1, has got back) the buckets that `moves` lists.
+fn shifted(reports: &Reports, moves: fn(&LoadReport) -> &Routes, sign: i64) -> Loads {
+    let mut counts: BTreeMap<_, _> =
+        reports.iter().map(|(id, r)| (id, i64::from(r.buckets))).collect();
+    for (from, report) in reports {
+        for (to, &count) in moves(report).0.iter().filter(|(to, _)| reports.contains_key(*to)) {
+            counts.entry(from).and_modify(|held| *held -= sign * i64::from(count));
+            counts.entry(to).and_modify(|held| *held += sign * i64::from(count));
+        }
+    }
+    let load = |id, count: i64| Load {
+        buckets: count.try_into().unwrap_or(0),
+        pinned: reports[id].pinned,
+    };
+    counts.into_iter().map(|(id, count)| (id.clone(), load(id, count))).collect()
+}
+
+impl<H: Host> Storage<H> {
+    async fn upstream_load(&self, link: &H::Link, id: &ReplicasetId) -> Result<LoadReport> {
+        let (host, busy_since) = (&self.host, &self.rebalancer.busy_since);
+        let refusal = match host.ask(link, host.after(ANSWER_TIME), RequestState {}).await {
+            Ok(UpstreamLoad { bucket_active_count, bucket_pinned_count: pinned }) => {
+                busy_since.borrow_mut().remove(id);
+                let buckets = bucket_active_count.saturating_add(pinned);
+                return Ok(LoadReport { buckets, pinned, ..LoadReport::default() });
+            }
+            Err(error) if error.origin() == Origin::Refused && error.code() == Code::Plain => error,
+            Err(error) => return Err(error),
+        };
+        let since = *busy_since.borrow_mut().entry(id.clone()).or_insert(host.now());
+        let blocker = (host.now() > since + UPSTREAM_PATIENCE)
+            .then(|| format!("replicaset {id} says: {}", host.describe(&refusal)));
+        host.sleep(UPSTREAM_POLL_PAUSE).await;
+        Ok(LoadReport { is_busy: true, blocker, ..LoadReport::default() })
+    }
+
+    async fn fetch_load(&self, config: &Config, id: &ReplicasetId) -> Result<LoadReport> {
+        let (host, is_levelling) = (&self.host, Some(self.rebalancer.is_levelling.get()));
+        let fetch = async |link: H::Link| match link.kind() {
+            Some(Kind::Ours) => {
+                let question = RebalancerLoad { timeout: WAIT_TIME, is_levelling };
+                host.ask(&link, host.after(ANSWER_TIME), question).await
+            }
+            _ => self.upstream_load(&link, id).await,
+        };
+        host.with_master(config, id, host.after(CONNECT_TIME), fetch).await
+    }
+
+    async fn assign(&self, source: &ReplicasetId, mut routes: Routes, planned_from: u32) -> Result {
+        let (host, edition) = (&self.host, self.rebalancer.edition.get());
+        let link = host.link(source, None, host.after(CONNECT_TIME)).await?;
+        let deadline = host.after(ANSWER_TIME);
+        if edition != self.rebalancer.edition.get() {
+            return Ok(());
+        } else if link.kind() == Some(Kind::Ours) {
+            self.rebalancer.sources.borrow_mut().insert(source.clone());
+            return host
+                .ask(&link, deadline, RebalancerAssign { routes, planned_from })
+                .await
+                .map(drop);
+        }
+        let mut room = UPSTREAM_ROUTE_BUCKETS;
+        routes.0.retain(|_, count| {
+            *count = room.min(*count);
+            room -= *count;
+            *count > 0
+        });
+        host.ask(&link, deadline, ApplyRoutes { routes }).await.map(drop)
+    }
+
+    fn describe_failure(&self, id: &ReplicasetId, error: &Error) -> String {
+        format!("replicaset {id}: {}", self.host.describe(error))
+    }
+
+    /// Returns what went wrong, if a source did not take its routes.
+    async fn hand_out(&self, plan: &Plan, reports: &Reports) -> Option<String> {
+        self.rebalancer.service.set_activity("handing out routes");
+        let assignments = plan.moves.chunk_by(|a, b| a.from == b.from).map(async |moves| {
+            let (from, routes) = (&moves[0].from, moves.iter().map(|m| (m.to.clone(), m.count)));
+            let result = self.assign(from, Routes(routes.collect()), reports[from].buckets).await;
+            result.err().map(|error| self.describe_failure(from, &error))
+        });
+        join_all(assignments).await.into_iter().flatten().next()
+    }
+
+    pub(super) async fn rebalancer_step(&self) -> Next {
+        if !self.mover.is_enabled() {
+            return Next::after(FOREVER);
+        }
+        let (state, config) = (&self.rebalancer, self.place().config.clone());
+        let (edition, was_levelling) = (state.edition.get(), state.is_levelling.get());
+        state.service.set_activity("gathering loads");
+        let answers = join_all(config.sharding.keys().map(|id| self.fetch_load(&config, id))).await;
+        if edition != state.edition.get() || was_levelling != state.is_levelling.get() {
+            return Next::after(0.0);
+        }
+        let mut reports = Reports::new();
+        for (id, answer) in config.sharding.keys().zip(answers) {
+            match answer {
+                Ok(report) => _ = reports.insert(id.clone(), report),
+                Err(error) => return Next::retry(Some(self.describe_failure(id, &error))),
+            }
+        }
+        let blocker = reports.values().find_map(|report| report.blocker.clone());
+        let busy = || reports.values().filter(|report| report.is_busy);
+        if busy().any(|report| !report.is_stuck) {
+            return Next { pause: blocker.is_none().then_some(0.0), problem: blocker };
+        }
+        let total = reports.values().map(|report| u64::from(report.buckets)).sum();
+        if total != u64::from(config.bucket_count) {
+            // Loads are not read at one instant, so a bucket may have been counted twice or missed.
+            let is_certain = state.odd_total.replace(Some(total)) == Some(total) && total > 0;
+            let count = config.bucket_count;
+            let text = format!(
+                "the replicasets in the config hold {total} buckets, but bucket_count is {count}"
+            );
+            return Next::retry(
+                busy().find_map(|r| r.blocker.clone()).or(is_certain.then_some(text)),
+            );
+        }
+        state.odd_total.set(None);
+        self.rebalance(&config, &reports, blocker).await
+    }
+
+    /// Every master is idle, or stuck: the others even out around those.
+    async fn rebalance(&self, config: &Config, reports: &Reports, blocker: Option<String>) -> Next {
+        let state = &self.rebalancer;
+        let is_any_stuck = reports.values().any(|report| report.is_busy);
+        let next =
+            plan_among(config, &shifted(reports, |r| &r.routes, 1), |id| !reports[id].is_busy);
+        state.ideal.replace(Some(next.ideal.clone()));
+        state.sources.borrow_mut().retain(|id| reports.get(id).is_some_and(|r| r.is_busy));
+        let has_manual_moves = reports.values().any(|report| !report.sent_by_hand.0.is_empty());
+        let is_balanced_but_for_them =
+            || plan(config, &shifted(reports, |r| &r.sent_by_hand, -1)).moves.is_empty();
+        if next.moves.is_empty() || has_manual_moves && is_balanced_but_for_them() {
+            if is_any_stuck {
+                return Next::retry(blocker);
+            }
+            state.is_levelling.set(false);
+            let is_held = reports.values().any(|r| r.pinned > 0 && r.pinned == r.buckets);
+            return Next::after(if is_held { PINNED_PAUSE } else { IDLE_PAUSE });
+        }
+        state.is_levelling.set(true);
+        if let Some(failure) = self.hand_out(&next, reports).await {
+            return Next::retry(Some(failure));
+        }
+        // Routes that come back with nothing moved are not handed out again at full speed.
+        let misplaced = Some(next.moves.iter().map(|step| step.count).sum());
+        let has_progressed = state.misplaced.replace(misplaced) != misplaced;
+        Next { pause: (has_progressed && blocker.is_none()).then_some(0.0), problem: blocker }
+    }
+
+    /// Takes back the routes that have been handed out, and plans anew.
+    pub(super) fn void_plan(&self) {
+        let state = &self.rebalancer;
+        state.edition.update(|edition| edition + 1);
+        state.ideal.take();
+        state.service.wake();
+        for source in state.sources.take() {
+            self.spawn("recall", async move |storage| {
+                let (host, deadline) = (&storage.host, storage.host.after(ANSWER_TIME));
+                let recall = async |link| host.ask(&link, deadline, RebalancerRecall {}).await;
+                _ = host.with_master(&storage.place().config, &source, deadline, recall).await;
+            });
+        }
+    }
+
+    /// `rebalancer_wakeup`: plans now, and evens out what was moved by hand too.
+    pub fn wake_rebalancer(&self) {
+        self.rebalancer.is_levelling.set(self.rebalancer.service.is_running());
+        self.rebalancer.service.wake();
+    }
+
+    /// While any master is disabled, the rebalancer makes no new plan.
+    pub fn enable_rebalancer(&self, is_enabled: bool) {
+        self.mover.set_enabled(is_enabled);
+        self.void_plan();
+    }
+}

@@ -1,0 +1,245 @@
+//! The other instances of this replicaset: waits until they have what this one has written, and
+//! gives the answers that such waits need. Ours are asked; upstream's are read off replication.
+
+use std::collections::BTreeSet;
+use std::pin::pin;
+
+use futures_util::future::{join_all, select};
+
+use super::error::refusal;
+use super::host::{Host, Kind, Link, Time};
+use super::peers::Peers;
+use super::wait::Wait;
+use super::wire::{
+    BucketTestGc, BucketTestSend, Checkpoint, InUse, Position, Progress, ReplicaWait, Timeout,
+};
+use super::{Error, Result, Storage, Vclock};
+use crate::bucket::BucketId;
+use crate::bucket::state::Status;
+use crate::config::InstanceId;
+
+/// A replica that applies nothing for this long is given up on. One that is behind is waited for.
+const STALL_TIME: Time = 3.0;
+/// One request waits at most this long at the other end.
+const ROUND_TIME: Time = 0.5;
+/// One that is out of reach may only be starting up, or have been tried a moment too early.
+const CONNECT_TIME: Time = 1.0;
+/// Replication that has lost its connection is tried again every second.
+const RESUME_TIME: Time = 1.5;
+const RESUME_PAUSE: Time = 0.02;
+/// Bulk writes wait for the replicas after so many chunks, for this long at most.
+const PACE_CHUNKS: u32 = 16;
+const PACE_TIME: Time = 1.0;
+
+fn blame(link: &impl Link, text: &str) -> Error {
+    refusal!(UnreachableReplica, link.label()).because(text)
+}
+
+/// Keeps the replicas close behind bulk writes: their backlog takes their memory.
+#[derive(Default)]
+pub struct Pacer {
+    chunks: std::cell::Cell<u32>,
+    position: std::cell::Cell<Option<Vclock>>,
+}
+
+impl<H: Host> Storage<H> {
+    /// The instances that could succeed this one.
+    pub(super) fn others(&self) -> Vec<InstanceId> {
+        let place = self.place();
+        let ids = place.own().instances.keys();
+        ids.filter(|id| **id != place.instance && !self.host.is_anonymous(id)).cloned().collect()
+    }
+
+    /// Runs `job` on a link to each of the instances at once.
+    async fn on_each<T>(
+        &self,
+        instances: &[InstanceId],
+        deadline: Time,
+        job: impl AsyncFn(&H::Link) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let (place, connect_by) = (self.place(), deadline.min(self.host.after(CONNECT_TIME)));
+        let on_one =
+            async |id| job(&self.host.link(&place.replicaset, Some(id), connect_by).await?).await;
+        join_all(instances.iter().map(on_one)).await.into_iter().collect()
+    }
+
+    /// Waits until this instance has reached a position.
+    pub(super) async fn await_own(&self, position: &Vclock, deadline: Time) -> bool {
+        while !self.host.vclock().covers(position) {
+            if self.host.now() >= deadline {
+                return false;
+            }
+            select(pin!(self.changed.next()), pin!(self.host.progress(deadline))).await;
+        }
+        true
+    }
+
+    /// A replica's side of the wait: answers with its own position.
+    pub(super) async fn answer_wait(&self, wanted: Vclock, master: u32, timeout: Time) -> Progress {
+        let is_following = self.host.is_following(master);
+        if is_following {
+            self.await_own(&wanted, self.host.after(timeout.min(ROUND_TIME))).await;
+        }
+        Progress { vclock: is_following.then(|| self.host.vclock()), is_master: self.is_master() }
+    }
+
+    /// What an instance has confirmed of `wanted`, or `None` if it receives nothing from here.
+    fn confirmed(&self, instance: &InstanceId, wanted: &Vclock) -> Option<Vclock> {
+        let mut streams = self.host.confirmations(instance).into_iter();
+        let lagging = streams.find(|stream| stream.as_ref().is_none_or(|has| !has.covers(wanted)));
+        lagging.unwrap_or_else(|| Some(wanted.clone()))
+    }
+
+    /// A replica's position, after a short wait for `wanted`. `None` if it is not replicating.
+    async fn position_of(
+        &self,
+        link: &H::Link,
+        wanted: &Vclock,
+        deadline: Time,
+    ) -> Result<Option<Vclock>> {
+        let host = &self.host;
+        if link.kind() != Some(Kind::Ours) {
+            host.progress(deadline.min(host.after(RESUME_PAUSE))).await;
+            return Ok(self.confirmed(&link.instance(), wanted));
+        }
+        let answer_by = deadline.min(host.after(STALL_TIME));
+        let timeout = (answer_by - host.now()) / 2.0;
+        let question = ReplicaWait { wanted: wanted.clone(), master: host.number(), timeout };
+        let answer = host.ask(link, answer_by, question).await?;
+        if answer.is_master {
+            return Err(blame(link, "it says that it is master too"));
+        }
+        Ok(answer.vclock)
+    }
+
+    async fn await_replica(&self, link: &H::Link, wanted: &Vclock, deadline: Time) -> Result {
+        let host = &self.host;
+        let (mut progress, mut progressed_at) = (None, host.now());
+        loop {
+            match self.position_of(link, wanted, deadline).await? {
+                Some(position) if position.covers(wanted) => return Ok(()),
+                Some(position) if Some(position.sum()) != progress => {
+                    (progress, progressed_at) = (Some(position.sum()), host.now());
+                }
+                Some(_) => {}
+                None if host.now() >= deadline.min(progressed_at + RESUME_TIME) => {
+                    return Err(blame(link, "its replication from this instance has stopped"));
+                }
+                None => host.sleep(RESUME_PAUSE).await,
+            }
+            if host.now() >= deadline.min(progressed_at + STALL_TIME) {
+                return Err(blame(link, "it is behind, and has not caught up in time"));
+            }
+        }
+    }
+
+    /// Waits until every replica has all that this instance has now, and then runs `job` for it.
+    async fn await_replicas_and<T>(
+        &self,
+        deadline: Time,
+        job: impl AsyncFn(&H::Link) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let wanted = self.host.vclock();
+        let job = async |link: &H::Link| {
+            self.await_replica(link, &wanted, deadline).await?;
+            job(link).await
+        };
+        self.on_each(&self.others(), deadline, job).await
+    }
+
+    pub(super) async fn await_replicas(&self, deadline: Time) -> Result {
+        self.await_replicas_and(deadline, async |_| Ok(())).await.map(drop)
+    }
+
+    /// Gives the replicas that are within reach the time to get to `wanted`.
+    pub(super) async fn favour_replicas(&self, wanted: &Vclock, deadline: Time) {
+        let mut instances = self.others();
+        instances.retain(|id| !self.host.is_down(id));
+        let job = async |link: &H::Link| self.await_replica(link, wanted, deadline).await;
+        _ = self.on_each(&instances, deadline, job).await;
+    }
+
+    /// Called for each chunk that is stored or deleted. It guards no row, so it cannot fail.
+    pub(super) async fn pace(&self, pacer: &Pacer) {
+        pacer.chunks.update(|chunks| chunks.wrapping_add(1));
+        if pacer.chunks.get().is_multiple_of(PACE_CHUNKS)
+            && let Some(wanted) = pacer.position.replace(Some(self.host.vclock()))
+        {
+            self.favour_replicas(&wanted, self.host.after(PACE_TIME)).await;
+        }
+    }
+
+    /// A replica's side of `settle_replicas`.
+    pub(super) async fn answer_settle(&self, ids: &[BucketId], timeout: Time) -> Result<Position> {
+        let own = &self.place().instance;
+        if let Some(&id) = ids.iter().find(|&&id| self.status(id) != Some(Status::Readonly)) {
+            return Err(refusal!(WrongBucket, id, format!("it is not locked on {own}")));
+        }
+        if let Some(&id) = self.drain(ids, self.host.after(timeout)).await.first() {
+            return Err(refusal!(WrongBucket, id, format!("a write is using it on {own}")));
+        }
+        Ok(Position { vclock: self.host.vclock() })
+    }
+
+    /// Waits until no replica can write to the locked buckets, and this instance has what they
+    /// wrote: a former master may still be running a write.
+    pub(super) async fn settle_replicas(
+        &self,
+        ids: &[BucketId],
+        timeout: Time,
+        deadline: Time,
+    ) -> Result {
+        let host = &self.host;
+        let settle = async |link: &H::Link| {
+            let answer_by = deadline.min(host.after(timeout + STALL_TIME));
+            let question = BucketTestSend { ids: ids.to_vec(), options: Timeout { timeout } };
+            let theirs = match host.ask(link, answer_by, question).await? {
+                Some(position) => position,
+                None => host.ask(link, answer_by, Checkpoint { timeout: 0.0 }).await?,
+            };
+            if !self.await_own(&theirs.vclock, answer_by).await {
+                return Err(blame(link, "it has changes that this instance does not receive"));
+            }
+            Ok(())
+        };
+        self.await_replicas_and(deadline, settle).await.map(drop)
+    }
+
+    /// Those of the buckets that are not given up here yet, or that calls are still reading.
+    pub(super) fn answer_in_use(&self, mut ids: Vec<BucketId>) -> InUse {
+        ids.retain(|&id| {
+            let references = self.host.references(id);
+            let is_given_up =
+                matches!(self.status(id), None | Some(Status::Sent | Status::Garbage));
+            !is_given_up || references.reads > 0 || references.writes > 0 || self.is_busy(id)
+        });
+        InUse { bids_not_ok: ids }
+    }
+
+    /// Those of the sent buckets that a call on some replica is still reading.
+    pub(super) async fn read_on_replicas(
+        &self,
+        ids: &[BucketId],
+        deadline: Time,
+    ) -> Result<BTreeSet<BucketId>> {
+        let ask = async |link: &H::Link| {
+            self.host.ask(link, deadline, BucketTestGc { ids: ids.to_vec() }).await
+        };
+        let answers = self.await_replicas_and(deadline, ask).await?;
+        Ok(answers.into_iter().flat_map(|answer| answer.bids_not_ok).collect())
+    }
+
+    /// `vshard.storage.sync`. It needs nothing of the replicas but their replication.
+    pub async fn sync(&self, timeout: Time) -> Result {
+        let (wanted, deadline) = (self.host.vclock(), self.host.after(timeout));
+        for id in self.others() {
+            while !self.confirmed(&id, &wanted).is_some_and(|has| has.covers(&wanted)) {
+                if self.host.now() >= deadline {
+                    return Err(refusal!(Timeout));
+                }
+                self.host.progress(deadline).await;
+            }
+        }
+        Ok(())
+    }
+}

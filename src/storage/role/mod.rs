@@ -1,0 +1,120 @@
+//! Whether this instance is master, and whether it may decide about buckets.
+
+mod catch_up;
+mod resign;
+
+use std::cell::{Cell, RefCell};
+
+use super::error::refusal;
+use super::host::{Host, Standing, Time};
+use super::service::Service;
+use super::wait::Wait;
+use super::wire::{Brief, Extended, InfoOptions};
+use super::{Error, Result, Storage};
+use crate::config::InstanceId;
+
+/// A new master usually catches up within milliseconds, which callers would rather wait out.
+const CATCH_UP_PATIENCE: Time = 1.0;
+
+/// Grows at each change of role. Work that began under another is void.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reign(u64);
+
+pub struct Role {
+    is_master: Cell<bool>,
+    /// It has all that its predecessors wrote.
+    is_caught_up: Cell<bool>,
+    is_resigning: Cell<bool>,
+    reign: Cell<Reign>,
+    pub(super) catch_up: Service,
+    /// The instance that the last round failed to catch up with.
+    waits_for: RefCell<Option<InstanceId>>,
+}
+
+impl Default for Role {
+    fn default() -> Self {
+        Self {
+            is_master: Cell::default(),
+            is_caught_up: Cell::default(),
+            is_resigning: Cell::default(),
+            reign: Cell::default(),
+            catch_up: Service::new("master_sync"),
+            waits_for: RefCell::default(),
+        }
+    }
+}
+
+impl<H: Host> Storage<H> {
+    /// Voids the work of the last reign at once. `reconcile` starts that of the next.
+    pub fn set_master(&self, is_master: bool) {
+        let role = &self.role;
+        if role.is_master.replace(is_master) != is_master {
+            role.is_caught_up.set(false);
+            role.reign.update(|Reign(number)| Reign(number + 1));
+            self.drop_work();
+            self.publish();
+        }
+    }
+
+    pub fn is_master(&self) -> bool {
+        self.role.is_master.get()
+    }
+
+    pub fn is_caught_up(&self) -> bool {
+        self.role.is_caught_up.get()
+    }
+
+    pub(super) fn reign(&self) -> Reign {
+        self.role.reign.get()
+    }
+
+    pub fn standing(&self) -> Standing {
+        let is_resigning = self.role.is_resigning.get();
+        Standing { takes_writes: self.is_master() && !is_resigning, is_draining: is_resigning }
+    }
+
+    fn publish(&self) {
+        self.host.publish(self.standing());
+        self.changed.announce();
+    }
+
+    /// The protocols' part of the answer to `info`.
+    pub(super) fn brief(&self, options: Option<InfoOptions>) -> Brief {
+        let extended = options.filter(|options| options.extended).map(|_| Extended {});
+        Brief { is_master: self.is_master(), extended }
+    }
+
+    pub fn not_master(&self) -> Error {
+        let place = self.place();
+        let master = self.host.master_of(&place.replicaset).filter(|id| *id != place.instance);
+        refusal!(NonMaster, &place.instance, &place.replicaset, master.as_ref())
+    }
+
+    pub(super) fn check_master(&self) -> Result {
+        if self.is_master() { Ok(()) } else { Err(self.not_master()) }
+    }
+
+    /// Fails unless this instance may decide about buckets, and has been master all through
+    /// `reign`.
+    pub(super) fn check_authority(&self, reign: Reign) -> Result {
+        if !self.is_master() || reign != self.reign() {
+            return Err(self.not_master());
+        }
+        let place = self.place();
+        if !self.is_caught_up() {
+            return Err(refusal!(MasterNotSynced, &place.instance, &place.replicaset));
+        }
+        Ok(())
+    }
+
+    pub(super) fn authority(&self) -> Result<Reign> {
+        self.check_authority(self.reign()).map(|()| self.reign())
+    }
+
+    /// Like `authority`, after giving a new master a moment to catch up.
+    pub(super) async fn await_authority(&self) -> Result<Reign> {
+        let is_decided = || !self.is_master() || self.is_caught_up() || !self.host.may_wait();
+        self.host.until(&self.changed, self.host.after(CATCH_UP_PATIENCE), is_decided).await;
+        self.authority()
+    }
+}

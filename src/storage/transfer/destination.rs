@@ -1,0 +1,302 @@
+//! The destination's side of a transfer from one of our storages. An intake lives in the memory
+//! of the one instance that admitted it, and belongs to one connection and one reign. So a new
+//! master never continues what it may have only a part of.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use super::source::Counts;
+use super::{Tally, Volume};
+use crate::bucket::BucketId;
+use crate::bucket::state::Status;
+use crate::config::ReplicasetId;
+use crate::storage::error::refusal;
+use crate::storage::host::{FOREVER, Host, Level, Rows, Session, Time};
+use crate::storage::records::admission;
+use crate::storage::replicas::Pacer;
+use crate::storage::role::Reign;
+use crate::storage::wait::{Finally, Signal, Wait};
+use crate::storage::{Result, Storage};
+
+/// A source that is silent for this long, beyond the waits that it announced, has frozen.
+const SILENCE: Time = 30.0;
+/// A bucket that comes back waits this long for its old rows here to be deleted.
+const COLLECTION_TIME: Time = 1.0;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    pub from: String,
+    pub buckets: Vec<BucketId>,
+    pub spaces: Vec<String>,
+    pub turn_timeout: Time,
+    /// The longest that the source may wait between two messages.
+    pub patience: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// It waits to be admitted, and holds nothing yet.
+    Offered,
+    Reserved,
+    /// `receiving` may have been written.
+    Open,
+    /// The source may have been told that the rows are safe, and may have recorded `sent`.
+    Sealed,
+}
+
+struct Intake {
+    buckets: Vec<BucketId>,
+    source: ReplicasetId,
+    reign: Reign,
+    phase: Cell<Phase>,
+    tally: Cell<Tally>,
+    counts: RefCell<Counts>,
+    pacer: Pacer,
+    patience: Time,
+    heard_at: Cell<Time>,
+    /// Messages that are being worked on.
+    working: Cell<u32>,
+    is_over: Cell<bool>,
+    changed: Signal,
+    turn: RefCell<Option<Box<dyn Any>>>,
+}
+
+impl Intake {
+    fn end(&self) {
+        self.is_over.set(true);
+        self.changed.announce();
+    }
+
+    fn advance(&self, from: Phase, to: Phase) -> Result {
+        if self.phase.get() != from {
+            return Err(refusal!(TransferFailed, "the transfer is not at that step any more"));
+        }
+        self.phase.set(to);
+        Ok(())
+    }
+}
+
+/// The session, and the source's key for the transfer.
+type IntakeId = (Session, u64);
+
+#[derive(Default)]
+pub struct Intakes {
+    all: RefCell<BTreeMap<IntakeId, Rc<Intake>>>,
+    /// When the last chunk of each bucket that arrives from upstream's storage was stored.
+    pub(super) heard_at: RefCell<BTreeMap<BucketId, Time>>,
+    pub totals: Cell<Volume>,
+}
+
+impl Intakes {
+    /// Ends those of one session, or all.
+    pub(in crate::storage) fn end(&self, session: Option<Session>) {
+        let all = self.all.borrow();
+        let chosen = all.iter().filter(|(id, _)| session.is_none_or(|session| id.0 == session));
+        chosen.for_each(|(_, intake)| intake.end());
+    }
+
+    pub(in crate::storage) fn abort(&self, id: IntakeId) {
+        self.all.borrow().get(&id).inspect(|intake| intake.end());
+    }
+
+    /// Buckets that are admitted, but not recorded yet.
+    fn reserved(&self) -> usize {
+        let all = self.all.borrow();
+        all.values().filter(|i| i.phase.get() == Phase::Reserved).map(|i| i.buckets.len()).sum()
+    }
+}
+
+impl<H: Host> Storage<H> {
+    /// Fails unless that many more buckets may arrive now.
+    pub(super) fn check_admission(&self, count: usize) -> Result {
+        let place = self.place();
+        let arriving = self.intakes.reserved() + self.host.count(Some(Status::Receiving)) as usize;
+        if place.own().lock {
+            return Err(refusal!(ReplicasetIsLocked));
+        } else if arriving + count > place.config.rebalancer_max_receiving as usize {
+            return Err(refusal!(TooManyReceiving));
+        }
+        self.host.check_spaces(&[])
+    }
+
+    /// Finds all that could stop the transfer before the source locks anything.
+    pub(in crate::storage) async fn reserve_intake(&self, id: IntakeId, offer: Offer) -> Result {
+        let intake = Rc::new(Intake {
+            source: self.place().find(&offer.from)?.clone(),
+            buckets: offer.buckets,
+            reign: self.reign(),
+            phase: Cell::new(Phase::Offered),
+            tally: Cell::default(),
+            counts: RefCell::default(),
+            pacer: Pacer::default(),
+            patience: SILENCE + offer.patience.min(FOREVER),
+            heard_at: Cell::new(self.host.now()),
+            working: Cell::new(0),
+            is_over: Cell::new(false),
+            changed: Signal::default(),
+            turn: RefCell::new(None),
+        });
+        if self.intakes.all.borrow().contains_key(&id) {
+            return Err(refusal!(TransferFailed, "it has begun already"));
+        }
+        // It is listed before the first wait, so that an abort or a lost connection finds it.
+        self.intakes.all.borrow_mut().insert(id, intake.clone());
+        let storage = self.handle();
+        let listing = Finally(move || _ = storage.intakes.all.borrow_mut().remove(&id));
+
+        self.await_authority().await?;
+        self.host.check_spaces(&offer.spaces)?;
+        self.await_absence(&intake.buckets).await?;
+        self.check_authority(intake.reign)?;
+        self.check_admission(intake.buckets.len())?;
+        if intake.is_over.get() {
+            return Err(refusal!(TransferFailed, "the source has called it off"));
+        }
+        let claim = self.claim(&intake.buckets)?;
+        intake.phase.set(Phase::Reserved);
+        self.spawn("intake", async move |storage| {
+            storage.guard(&intake).await;
+            drop((listing, intake, claim));
+        });
+        self.work_on(id, async |intake| {
+            self.await_replicas(self.host.after(SILENCE)).await?;
+            let turn = self.begin_move(self.host.after(offer.turn_timeout)).await?;
+            intake.turn.replace(Some(Box::new(turn)));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn await_absence(&self, ids: &[BucketId]) -> Result {
+        let find_present = || ids.iter().find(|&&id| self.status(id).is_some() || self.is_busy(id));
+        let is_decided =
+            || find_present().is_none_or(|&id| self.status(id).is_some_and(Status::is_readable));
+        self.host.until(&self.changed, self.host.after(COLLECTION_TIME), is_decided).await;
+        find_present().map_or(Ok(()), |&id| Err(refusal!(BucketAlreadyExists, id)))
+    }
+
+    /// Waits for the intake's end, however it comes, and clears up after it.
+    async fn guard(&self, intake: &Intake) {
+        loop {
+            let (is_idle, given_up_at) =
+                (intake.working.get() == 0, intake.heard_at.get() + intake.patience);
+            if is_idle && (intake.is_over.get() || self.host.now() >= given_up_at) {
+                break;
+            }
+            let deadline = if is_idle { given_up_at } else { self.host.after(intake.patience) };
+            self.host.by(deadline, intake.changed.next()).await;
+        }
+        intake.is_over.set(true);
+        // The source was never told that the rows are safe, so it cannot have given them up.
+        if intake.phase.get() == Phase::Open {
+            let format = "replicaset %s did not finish sending %s buckets";
+            self.host.log(Level::Warn, format, &[&intake.source, &intake.buckets.len()]);
+            let mut ids = intake.buckets.clone();
+            ids.retain(|&id| self.status(id) == Some(Status::Receiving));
+            // If this fails, recovery reaches the same end.
+            _ = self.turn(intake.reign, &ids, Status::Garbage, None).await;
+        }
+        intake.turn.take();
+    }
+
+    /// Works on one message. A failure ends the intake.
+    async fn work_on(&self, id: IntakeId, job: impl AsyncFnOnce(&Intake) -> Result) -> Result {
+        let intake = self.intakes.all.borrow().get(&id).cloned();
+        self.check_authority(intake.as_ref().map_or(self.reign(), |intake| intake.reign))?;
+        let Some(intake) = intake.filter(|intake| !intake.is_over.get()) else {
+            return Err(refusal!(TransferFailed, "the destination has given it up"));
+        };
+        intake.working.update(|working| working + 1);
+        let _done = Finally(|| {
+            intake.working.update(|working| working - 1);
+            if intake.is_over.get() {
+                intake.end();
+            }
+        });
+        let result = job(&intake).await;
+        intake.heard_at.set(self.host.now());
+        result.inspect_err(|_| intake.is_over.set(true))
+    }
+
+    pub(in crate::storage) async fn open_intake(
+        &self,
+        id: IntakeId,
+        generations: &[u64],
+    ) -> Result {
+        self.work_on(id, async |intake| {
+            if generations.len() != intake.buckets.len() {
+                return Err(refusal!(TransferFailed, "each bucket needs a generation"));
+            }
+            intake.advance(Phase::Reserved, Phase::Open)?;
+            let admit = |(&id, &generation)| admission(id, Some(&intake.source), generation);
+            self.change(intake.reign, intake.buckets.iter().zip(generations).map(admit).collect())
+                .await
+        })
+        .await
+    }
+
+    pub(in crate::storage) async fn store_chunk(
+        &self,
+        id: IntakeId,
+        bucket: BucketId,
+        space: String,
+        rows: &Rows,
+    ) -> Result {
+        self.work_on(id, async |intake| {
+            intake.advance(Phase::Open, Phase::Open)?;
+            let count = self.write_rows(self.host.store_rows(&space, bucket, rows)).await?;
+            intake.tally.update(|tally| tally.with(count, rows));
+            *intake.counts.borrow_mut().entry((space, bucket)).or_default() += u64::from(count);
+            Volume::of_rows(count, rows).add_to(&self.intakes.totals);
+            self.pace(&intake.pacer).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Once this has answered, the source gives its rows up.
+    pub(in crate::storage) async fn seal_intake(
+        &self,
+        id: IntakeId,
+        sent: Tally,
+        timeout: Time,
+    ) -> Result {
+        self.work_on(id, async |intake| {
+            // A trigger may have deleted a row, or the index here may put it in another bucket.
+            for ((space, id), count) in intake.counts.take() {
+                let found = self.host.count_rows(&space, id).await?;
+                if found < count {
+                    let reason = format!("it took {count} rows, but holds only {found}");
+                    return Err(refusal!(BucketRecvDataError, id, space, None::<&str>, reason));
+                }
+            }
+            self.await_replicas(self.host.after(timeout)).await?;
+            self.check_authority(intake.reign)?;
+            let received = intake.tally.get();
+            if sent != received {
+                let reason = format!(
+                    "the source sent {} rows with checksum {:08x}, but {} arrived with checksum {:08x}",
+                    sent.rows, sent.checksum, received.rows, received.checksum
+                );
+                return Err(refusal!(TransferFailed, reason));
+            }
+            intake.advance(Phase::Open, Phase::Sealed)
+        })
+        .await
+    }
+
+    pub(in crate::storage) async fn activate_intake(&self, id: IntakeId) -> Result {
+        self.work_on(id, async |intake| {
+            intake.advance(Phase::Sealed, Phase::Sealed)?;
+            self.turn(intake.reign, &intake.buckets, Status::Active, None).await?;
+            Volume::of_buckets(intake.buckets.len()).add_to(&self.intakes.totals);
+            intake.is_over.set(true);
+            Ok(())
+        })
+        .await
+    }
+}

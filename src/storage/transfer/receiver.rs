@@ -1,0 +1,194 @@
+//! What a source says to the destination's master at each step of a transfer, in our protocol and
+//! in upstream's. Every message takes the one connection, which ties the transfer to an instance.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::rc::Rc;
+
+use super::source::Transfer;
+use super::{Offer, Part, RecvOptions, Tally};
+use crate::bucket::BucketId;
+use crate::bucket::state::Status;
+use crate::storage::error::refusal;
+use crate::storage::host::{Chunk, Host, Kind, Link, Rows, Time};
+use crate::storage::peers::Peers;
+use crate::storage::wait::Wait;
+use crate::storage::wire::{
+    BucketRecv, Command, RecoveryBucketStat, TransferAbort, TransferActivate, TransferOpen,
+    TransferReserve, TransferRows, TransferSeal,
+};
+use crate::storage::{Result, Storage};
+
+/// Chunks that may be on their way at once.
+const WINDOW: usize = 4;
+/// An upstream master tells nothing of its replicas' progress, so they get time by the volume.
+const SYNC_TIME: Time = 3.0;
+const SYNC_BYTES_PER_SECOND: f64 = 2e6;
+
+/// The destination, as the source sees it. Dropping it before `activate` calls the transfer off.
+pub struct Receiver<'a, H: Host> {
+    storage: &'a Storage<H>,
+    transfer: Rc<Transfer>,
+    link: H::Link,
+    /// What our destination knows the transfer by. Upstream's has no such thing.
+    key: Option<u64>,
+    spaces: Vec<String>,
+    generations: Vec<u64>,
+    in_flight: VecDeque<Pin<Box<dyn Future<Output = Result<bool>>>>>,
+    tally: Tally,
+}
+
+impl<'a, H: Host> Receiver<'a, H> {
+    pub async fn reserve(
+        storage: &'a Storage<H>,
+        transfer: Rc<Transfer>,
+        link: H::Link,
+    ) -> Result<Self> {
+        let last_key = &storage.outgoing.last_key;
+        last_key.update(|key| key + 1);
+        let this = Self {
+            key: (link.kind() == Some(Kind::Ours)).then(|| last_key.get()),
+            spaces: storage.host.spaces(),
+            generations: Vec::new(),
+            in_flight: VecDeque::new(),
+            tally: Tally::default(),
+            storage,
+            transfer,
+            link,
+        };
+        let Transfer { buckets, options, .. } = &*this.transfer;
+        if let Some(key) = this.key {
+            let offer = Offer {
+                from: storage.place().replicaset.as_str().to_owned(),
+                buckets: buckets.clone(),
+                spaces: this.spaces.clone(),
+                turn_timeout: options.turn_timeout,
+                patience: options.turn_timeout + 2.0 * options.drain_timeout,
+            };
+            this.ask(options.turn_timeout, TransferReserve { key, offer }).await?;
+            return Ok(this);
+        }
+        for &id in buckets {
+            if this.ask(0.0, RecoveryBucketStat { id }).await?.is_some() {
+                return Err(refusal!(BucketAlreadyExists, id));
+            }
+        }
+        this.sync_upstream(SYNC_TIME).await?;
+        Ok(this)
+    }
+
+    /// The deadline of one message, in which the destination may wait for `extra` seconds.
+    fn answer_by(&self, extra: Time) -> Time {
+        self.storage.within(&self.transfer, self.transfer.options.chunk_timeout + extra)
+    }
+
+    async fn ask<C: Command>(&self, extra: Time, command: C) -> Result<C::Answer> {
+        self.storage.host.ask(&self.link, self.answer_by(extra), command).await
+    }
+
+    fn sync_timeout(&self) -> Time {
+        self.transfer.options.sync_timeout.min(self.transfer.deadline - self.storage.host.now())
+    }
+
+    /// Has it record `receiving`. The generations are in the order of the buckets.
+    pub async fn open(&mut self, generations: Vec<u64>) -> Result {
+        if let Some(key) = self.key {
+            return self.ask(0.0, TransferOpen { key, generations }).await.map(drop);
+        }
+        self.generations = generations;
+        let empty = |space: &String| Part { space: space.clone(), count: 0, rows: Rows::new() };
+        for &id in &self.transfer.buckets {
+            self.send_upstream(id, self.spaces.iter().map(empty).collect(), None).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn store(&mut self, chunk: Chunk) -> Result {
+        let Chunk { space, bucket, count, rows, must_follow } = chunk;
+        let Some(key) = self.key else {
+            return self.send_upstream(bucket, vec![Part { space, count, rows }], None).await;
+        };
+        self.flush(if must_follow { 0 } else { WINDOW - 1 }).await?;
+        self.tally = self.tally.with(count, &rows);
+        self.in_flight.push_back(Box::pin(self.link.ask(TransferRows {
+            key,
+            bucket,
+            space,
+            rows,
+        })));
+        // The chunk leaves now, and the destination works on it while the next one is read.
+        self.storage.host.sleep(0.0).await;
+        Ok(())
+    }
+
+    /// Waits until no more than so many chunks are on their way.
+    pub async fn flush(&mut self, most: usize) -> Result {
+        while self.in_flight.len() > most
+            && let Some(answer) = self.in_flight.pop_front()
+        {
+            self.storage.host.finish(&self.link, self.answer_by(0.0), answer).await?;
+        }
+        Ok(())
+    }
+
+    /// Has it verify the rows, and wait until all its replicas have them.
+    pub async fn seal(&mut self) -> Result {
+        if let Some(key) = self.key {
+            let (Tally { rows, checksum }, timeout) = (self.tally, self.sync_timeout());
+            return self
+                .ask(timeout, TransferSeal { key, rows, checksum, timeout })
+                .await
+                .map(drop);
+        }
+        let bytes = self.transfer.copied.get().bytes as f64;
+        self.sync_upstream(SYNC_TIME + bytes / SYNC_BYTES_PER_SECOND).await?;
+        for (&id, &generation) in self.transfer.buckets.iter().zip(&self.generations) {
+            let stat = self.ask(0.0, RecoveryBucketStat { id }).await?;
+            if stat.is_none_or(|s| s.status != Status::Receiving || s.generation != generation) {
+                return Err(refusal!(WrongBucket, id, "the destination is no longer receiving it"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Has it record `active`.
+    pub async fn activate(mut self) -> Result {
+        if let Some(key) = self.key {
+            self.ask(0.0, TransferActivate { key }).await?;
+            self.key = None;
+            return Ok(());
+        }
+        for &id in &self.transfer.buckets {
+            self.send_upstream(id, Vec::new(), Some(true)).await?;
+        }
+        Ok(())
+    }
+
+    async fn send_upstream(&self, id: BucketId, parts: Vec<Part>, is_last: Option<bool>) -> Result {
+        let mut generations = self.transfer.buckets.iter().zip(&self.generations);
+        let generation = generations.find_map(|(bucket, g)| (*bucket == id).then_some(*g));
+        let timeout = self.transfer.options.turn_timeout;
+        let options = Some(RecvOptions { generation, is_last, timeout: Some(timeout) });
+        let from = self.storage.place().replicaset.as_str().to_owned();
+        self.ask(timeout, BucketRecv { id, from, parts, options }).await.map(drop)
+    }
+
+    async fn sync_upstream(&self, timeout: Time) -> Result {
+        if self.storage.host.sync_peer(&self.link, timeout.min(self.sync_timeout())).await? {
+            return Ok(());
+        }
+        let reason =
+            format!("a replica of instance {} is not keeping up with it", self.link.label());
+        Err(refusal!(TransferFailed, reason))
+    }
+}
+
+impl<H: Host> Drop for Receiver<'_, H> {
+    /// Upstream's destination finds out by its recovery.
+    fn drop(&mut self) {
+        self.in_flight.clear();
+        if let Some(key) = self.key {
+            self.link.tell(TransferAbort { key });
+        }
+    }
+}

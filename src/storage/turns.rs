@@ -1,0 +1,211 @@
+//! Map-reduce calls and transfers take turns on a storage, by upstream vshard's scheme: while
+//! both kinds wait, each goes as many times in a row as its quota says. A map-reduce reference
+//! also needs every bucket here to be writable, or the function would meet rows that another
+//! replicaset owns.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::error::refusal;
+use super::host::{Host, Session, Time};
+use super::wait::{Finally, Signal, Wait};
+use super::{Result, Storage};
+use crate::config::ReplicasetId;
+
+/// References that their routers have forgotten are looked for this often.
+const SWEEP_PAUSE: Time = 0.05;
+
+/// Whoever needs turns in several replicasets takes them in this order, be it a transfer or a
+/// map-reduce call, so that neither waits for the other in a circle.
+pub fn order(one: &ReplicasetId, other: &ReplicasetId) -> std::cmp::Ordering {
+    one.cmp(other)
+}
+
+/// What a router calls a reference. It is unique in its session.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum ReferenceId {
+    Number(i64),
+    Text(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Reference,
+    Move,
+}
+
+#[derive(Default)]
+struct Side {
+    holding: Cell<u32>,
+    waiting: Cell<u32>,
+    /// Turns since the other side's last.
+    streak: Cell<u32>,
+}
+
+struct Reference {
+    expires_at: Time,
+    /// `Records::foreign_moves` when it was granted.
+    foreign_moves: u64,
+}
+
+#[derive(Default)]
+pub struct Turns {
+    references: Side,
+    moves: Side,
+    /// A session is listed from its first request until it ends.
+    sessions: RefCell<BTreeMap<Session, BTreeMap<ReferenceId, Reference>>>,
+    pub(super) changed: Signal,
+    swept_at: Cell<Time>,
+    /// Whether every bucket was writable, at that version of `_bucket`.
+    settled: Cell<Option<(u64, bool)>>,
+}
+
+impl Turns {
+    fn leave(&self, side: &Side) {
+        side.holding.update(|holding| holding - 1);
+        if side.holding.get() == 0 {
+            self.changed.announce();
+        }
+    }
+
+    fn sweep(&self, now: Time) {
+        if now >= self.swept_at.get() + SWEEP_PAUSE {
+            self.swept_at.set(now);
+            for references in self.sessions.borrow_mut().values_mut() {
+                let before = references.len();
+                references.retain(|_, reference| reference.expires_at >= now);
+                (references.len()..before).for_each(|_| self.leave(&self.references));
+            }
+        }
+    }
+
+    fn remove(&self, session: Session, id: &ReferenceId) -> Option<Reference> {
+        self.sessions.borrow_mut().get_mut(&session)?.remove(id)
+    }
+
+    pub(super) fn end_session(&self, session: Session) {
+        let references = self.sessions.borrow_mut().remove(&session).unwrap_or_default();
+        references.values().for_each(|_| self.leave(&self.references));
+    }
+}
+
+const NO_SUCH_REFERENCE: &str = "this connection has none with that id";
+
+impl<H: Host> Storage<H> {
+    fn is_settled(&self) -> bool {
+        let version = self.records.version.get();
+        let known = self.turns.settled.get().filter(|(at, _)| *at == version);
+        let is_settled = known.map_or_else(
+            || !self.host.is_pending(None) && !self.has_any(|status| !status.is_writable()),
+            |(_, is_settled)| is_settled,
+        );
+        self.turns.settled.set(Some((version, is_settled)));
+        is_settled
+    }
+
+    async fn enter(&self, kind: Kind, deadline: Time) -> bool {
+        let (turns, host) = (&self.turns, &self.host);
+        let (side, other) = match kind {
+            Kind::Reference => (&turns.references, &turns.moves),
+            Kind::Move => (&turns.moves, &turns.references),
+        };
+        let may_enter = || {
+            let config = &self.place().config;
+            let (quota, other_quota) = match kind {
+                Kind::Reference => (config.sched_ref_quota, config.sched_move_quota),
+                Kind::Move => (config.sched_move_quota, config.sched_ref_quota),
+            };
+            let has_had_its_share = f64::from(side.streak.get()) >= quota && other_quota > 0.0;
+            let must_yield = other.waiting.get() > 0 && has_had_its_share;
+            other.holding.get() == 0 && !must_yield && (kind == Kind::Move || self.is_settled())
+        };
+        turns.sweep(host.now());
+        while !may_enter() {
+            if host.now() >= deadline {
+                turns.changed.announce();
+                return false;
+            }
+            side.waiting.update(|waiting| waiting + 1);
+            let _waiting = Finally(|| side.waiting.update(|waiting| waiting - 1));
+            host.by(deadline.min(host.after(SWEEP_PAUSE)), turns.changed.next()).await;
+            turns.sweep(host.now());
+        }
+        side.holding.update(|holding| holding + 1);
+        side.streak.update(|streak| streak.saturating_add(1));
+        other.streak.set(0);
+        true
+    }
+
+    /// A transfer's turn, which lasts until it is dropped.
+    pub(super) async fn begin_move(&self, deadline: Time) -> Result<impl Drop + use<H>> {
+        if !self.enter(Kind::Move, deadline).await {
+            return Err(refusal!(StorageIsReferenced));
+        }
+        let storage = self.handle();
+        Ok(Finally(move || storage.turns.leave(&storage.turns.moves)))
+    }
+
+    /// False if the turn has not come by `wait_until`.
+    pub(super) async fn add_reference(
+        &self,
+        session: Session,
+        id: ReferenceId,
+        expires_at: Time,
+        wait_until: Time,
+    ) -> Result<bool> {
+        let turns = &self.turns;
+        turns.sessions.borrow_mut().entry(session).or_default();
+        if !self.enter(Kind::Reference, wait_until).await {
+            return Ok(false);
+        }
+        let foreign_moves = self.records.foreign_moves.get();
+        let reason = match turns.sessions.borrow_mut().get_mut(&session) {
+            None => "the connection has ended",
+            Some(references) if references.contains_key(&id) => "that id is taken",
+            Some(references) => {
+                references.insert(id, Reference { expires_at, foreign_moves });
+                return Ok(true);
+            }
+        };
+        turns.leave(&turns.references);
+        Err(refusal!(StorageRefAdd, reason))
+    }
+
+    pub(super) fn check_reference(&self, session: Session, id: &ReferenceId) -> Result {
+        let sessions = self.turns.sessions.borrow();
+        let is_held = sessions.get(&session).is_some_and(|held| held.contains_key(id));
+        if is_held { Ok(()) } else { Err(refusal!(StorageRefUse, NO_SUCH_REFERENCE)) }
+    }
+
+    pub(super) fn drop_reference(&self, session: Session, id: &ReferenceId) -> Result {
+        self.turns.remove(session, id).ok_or_else(|| refusal!(StorageRefDel, NO_SUCH_REFERENCE))?;
+        self.turns.leave(&self.turns.references);
+        Ok(())
+    }
+
+    /// Uses a reference up: from now on neither its timeout, nor its router, nor a lost
+    /// connection ends it. The host runs the function, and gives `end_map` the number.
+    pub fn begin_map(&self, session: Session, id: &ReferenceId) -> Result<u64> {
+        let reference = self.turns.remove(session, id);
+        let granted = reference.ok_or_else(|| refusal!(StorageRefUse, NO_SUCH_REFERENCE))?;
+        // Another master's transfers take no turn here: they arrive by replication, at any moment.
+        if granted.foreign_moves != self.records.foreign_moves.get() {
+            self.turns.leave(&self.turns.references);
+            let reason = "another master moved buckets before the function could run";
+            return Err(refusal!(StorageRefUse, reason));
+        }
+        Ok(granted.foreign_moves)
+    }
+
+    pub fn end_map(&self, foreign_moves: u64) -> Result {
+        self.turns.leave(&self.turns.references);
+        if foreign_moves != self.records.foreign_moves.get() {
+            let reason = "another master moved buckets while the function ran";
+            return Err(refusal!(StorageRefUse, reason));
+        }
+        Ok(())
+    }
+}

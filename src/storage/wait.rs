@@ -1,0 +1,69 @@
+//! Waiting for time, for a condition, or for a future with a deadline.
+
+use std::pin::pin;
+
+use futures_util::future::{Either, select};
+use tokio::sync::Notify;
+
+use super::host::{FOREVER, Network, Time};
+
+/// Announces that a condition may have come true. It needs no runtime.
+#[derive(Default)]
+pub struct Signal(Notify);
+
+impl Signal {
+    pub fn announce(&self) {
+        self.0.notify_waiters();
+    }
+
+    pub async fn next(&self) {
+        self.0.notified().await;
+    }
+}
+
+#[allow(async_fn_in_trait)]
+pub trait Wait: Network {
+    /// The moment that is so many seconds away. A peer may have sent any number.
+    fn after(&self, seconds: Time) -> Time {
+        self.now() + if seconds > 0.0 { seconds.min(FOREVER) } else { 0.0 }
+    }
+
+    async fn sleep(&self, seconds: Time) {
+        self.sleep_until(self.after(seconds)).await;
+    }
+
+    /// `None` if the deadline comes first.
+    async fn by<T>(&self, deadline: Time, work: impl Future<Output = T>) -> Option<T> {
+        match select(pin!(work), pin!(self.sleep_until(deadline))).await {
+            Either::Left((result, _)) => Some(result),
+            Either::Right(_) => None,
+        }
+    }
+
+    /// Whether the condition came true in time. It does not yield if it is true already.
+    async fn until(
+        &self,
+        signal: &Signal,
+        deadline: Time,
+        mut holds: impl FnMut() -> bool,
+    ) -> bool {
+        while !holds() {
+            if self.now() >= deadline {
+                return false;
+            }
+            self.by(deadline, signal.next()).await;
+        }
+        true
+    }
+}
+
+impl<N: Network> Wait for N {}
+
+/// Runs its job when it is dropped, however the task that holds it ends.
+pub struct Finally<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
