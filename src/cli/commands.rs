@@ -175,14 +175,38 @@ pub fn plan(source: &Source, timeout: Duration, output: &Output) -> Result<Outco
     })
 }
 
-/// A replica's count of buckets may be out of date, so only the masters' will do.
-fn is_settled(status: &ClusterStatus) -> bool {
-    status.rebalancer.state == State::Balanced
-        && status.replicasets.values().all(|replicaset| replicaset.master.is_some())
+/// What `wait` waits for.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    Balanced,
+    Healthy,
+}
+
+impl Goal {
+    /// One line on what the cluster lacks, until it has reached the goal.
+    fn obstacle(self, status: &ClusterStatus) -> Option<String> {
+        match self {
+            Self::Healthy => status.alerts.first().map(|a| format!("{}: {}", a.name, a.message)),
+            Self::Balanced => {
+                // A replica's count of buckets may be out of date, so only the masters' will do.
+                let is_reached = status.rebalancer.state == State::Balanced
+                    && status.replicasets.values().all(|replicaset| replicaset.master.is_some());
+                (!is_reached).then(|| render::waiting_for(status))
+            }
+        }
+    }
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Balanced => "balanced",
+            Self::Healthy => "healthy",
+        }
+    }
 }
 
 pub fn wait(
     source: &Source,
+    goal: Goal,
     timeout: Option<Duration>,
     interval: Duration,
     output: &Output,
@@ -195,8 +219,7 @@ pub fn wait(
         ProgressBar::new(0).with_style(style.map_err(io::Error::other)?.progress_chars("#>-"));
     let (mut most_left, mut last_line) = (0, String::new());
     let mut status = look(&config, time_left().min(LOOK))?;
-    while !is_settled(&status) {
-        let line = render::waiting_for(&status);
+    while let Some(line) = goal.obstacle(&status) {
         if let Some(progress) = &status.rebalancer.progress {
             let moved = progress.moved.map_or(0, |moved| moved.buckets);
             most_left = most_left.max(progress.buckets_left + moved);
@@ -218,15 +241,18 @@ pub fn wait(
         status = next;
     }
     bar.finish_and_clear();
-    let is_balanced = is_settled(&status);
+    let is_reached = goal.obstacle(&status).is_none();
     output.show(&status, |page| {
         page.status(&status);
-        if !is_balanced {
+        if !is_reached {
             page.gap();
-            page.text("The time is up, and the cluster is not known to be balanced.");
+            page.text(format!(
+                "The time is up, and the cluster is not known to be {}.",
+                goal.word()
+            ));
         }
     })?;
-    Ok(if is_balanced { Outcome::Well } else { Outcome::NoVerdict })
+    Ok(if is_reached { Outcome::Well } else { Outcome::NoVerdict })
 }
 
 /// The answers that came; each failure becomes a line of `gaps`.

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use commands::{Failure, Outcome, Output};
+use commands::{Failure, Goal, Outcome, Output};
 use file::Source;
 
 const EXIT_CODES: &str = "Exit codes:
@@ -62,10 +62,13 @@ enum Command {
     },
     /// Show what applying a config to the live cluster would move
     Plan(Live),
-    /// Block until the cluster is balanced
+    /// Block until the cluster is balanced, or healthy
     Wait {
         #[command(flatten)]
         source: Source,
+        /// Wait for a cluster with no alert, even if buckets are moving
+        #[arg(long)]
+        healthy: bool,
         /// When to give up [default: never]
         #[arg(long, value_name = "SECONDS", value_parser = seconds)]
         timeout: Option<Duration>,
@@ -97,8 +100,9 @@ fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {
             commands::status(&live.source, live.timeout, watch.then_some(pace.interval), output)
         }
         Command::Plan(live) => commands::plan(&live.source, live.timeout, output),
-        Command::Wait { source, timeout, pace } => {
-            commands::wait(&source, timeout, pace.interval, output)
+        Command::Wait { source, healthy, timeout, pace } => {
+            let goal = if healthy { Goal::Healthy } else { Goal::Balanced };
+            commands::wait(&source, goal, timeout, pace.interval, output)
         }
         Command::Doctor { source, timeout, stuck_after } => {
             commands::doctor(&source, timeout, stuck_after, output)

@@ -58,6 +58,21 @@ t.test('a replicaset whose instances are all read-only is named, with their stat
     command.all_well(cluster.config)
 end)
 
+t.test('wait --healthy ends only once a restarted replica follows again', function()
+    local cluster = start()
+    cluster.b2:kill()
+    t.eq(select(2, command.run({ 'wait', cluster.config, '--timeout', '10' })), 0)
+    local output, code = command.run({ 'wait', '--healthy', cluster.config, '--timeout', '0.5' })
+    t.contains(output, 'UNREACHABLE_INSTANCE: b2')
+    t.contains(output, 'not known to be healthy')
+    t.eq(code, 3)
+    cluster:start_storage(cluster.b2)
+    local status
+    status, code = command.json({ 'wait', '--healthy', cluster.config, '--interval', '0.1' })
+    t.eq({ status.alerts, code }, { {}, 0 })
+    t.eq(status.replicasets[cluster.b.id].instances[cluster.b2.id].health, 'ok')
+end)
+
 t.test('two masters of one replicaset are both named', function()
     local cluster = start()
     cluster:set_writable(cluster.a2, true)
