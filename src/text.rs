@@ -23,6 +23,15 @@ pub fn excerpt(bytes: impl AsRef<[u8]>, length: usize) -> String {
     text
 }
 
+/// "512 B", "1.5 MiB".
+pub fn bytes(count: u64) -> String {
+    const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    match count.max(1).ilog(1024) as usize {
+        0 => format!("{count} B"),
+        power => format!("{:.1} {}", count as f64 / 1024f64.powi(power as i32), UNITS[power - 1]),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

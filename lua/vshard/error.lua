@@ -78,6 +78,9 @@ local KINDS = {
         'Instance {1} runs a vshard older than 0.1.41, so no buckets move. Upgrade it' },
     [1007] = { 'TRANSFER_FAILED', 'reason', 'The transfer was given up: {1}' },
     [1008] = { 'REBALANCING_BLOCKED', 'reason', 'Buckets cannot move: {1}' },
+    [1019] = { 'NO_ROOM', 'bucket_id replicaset reason',
+        'Replicaset {2} has no room for bucket {1}: {3}' },
+    [1020] = { 'SIZES_UNKNOWN', 'reason', 'Not every bucket could be ranked: {1}' },
 }
 
 local errors = {}

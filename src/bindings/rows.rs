@@ -211,6 +211,7 @@ fn with_cursor<T>(handle: u32, job: impl FnOnce(&mut Cursor) -> Outcome<T>) -> O
 enum Answer {
     Nil,
     Number(u32),
+    Large(u64),
     Bytes(Vec<u8>),
 }
 
@@ -250,6 +251,7 @@ unsafe fn answer(state: *mut lua_State, body: Body) -> c_int {
             match answer {
                 Answer::Nil => ffi::lua_pushnil(state),
                 Answer::Number(number) => ffi::lua_pushnumber(state, (*number).into()),
+                Answer::Large(number) => ffi::lua_pushnumber(state, *number as f64),
                 Answer::Bytes(bytes) => {
                     ffi::lua_pushlstring(state, bytes.as_ptr().cast::<c_char>(), bytes.len());
                 }
@@ -303,6 +305,20 @@ fn skip(_: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
             rows += 1;
         }
         Ok(vec![Answer::Number(rows)])
+    })
+}
+
+/// `(cursor, most rows) -> how many were passed, their bytes`
+fn weigh(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    with_cursor(args.number(1), |cursor| {
+        let (most_rows, mut rows, mut bytes) = (args.number(2), 0, 0);
+        while rows < most_rows {
+            let Some(tuple) = cursor.next()? else { break };
+            // SAFETY: the tuple has just been read.
+            bytes += unsafe { (api.size)(tuple) } as u64;
+            rows += 1;
+        }
+        Ok(vec![Answer::Number(rows), Answer::Large(bytes)])
     })
 }
 
@@ -389,6 +405,6 @@ pub fn export(exports: &Exports) -> mlua::Result<()> {
             table.set(stringify!($name), unsafe { exports.lua.create_c_function(function)? })?;
         })*};
     }
-    bare!(open, close, read, skip, insert, delete, delete_rows);
+    bare!(open, close, read, skip, weigh, insert, delete, delete_rows);
     exports.table.set("rows", table)
 }

@@ -3,3 +3,4 @@
 pub mod balance;
 pub mod plan;
 pub mod select;
+pub mod size;

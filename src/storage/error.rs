@@ -21,6 +21,7 @@ pub enum Code {
     InvalidCfg,
     MasterNotSynced,
     MoveToSelf,
+    NoRoom,
     NoSuchReplicaset,
     NonEmpty,
     NonMaster,

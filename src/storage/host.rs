@@ -16,6 +16,7 @@ use super::{Error, Result, Vclock};
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, References, Status};
 use crate::config::{InstanceId, ReplicasetId};
+use crate::rebalancer::size::{Memory, Size};
 
 /// Seconds, since any fixed moment or between two.
 pub type Time = f64;
@@ -104,6 +105,16 @@ pub struct Chunk {
     pub must_follow: bool,
 }
 
+/// What is wanted of a bucket's size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Weighing {
+    /// All spaces, at a pace that leaves most of the time to calls.
+    Everything,
+    /// Only the spaces that are in memory, at full speed.
+    Memory,
+}
+
 /// What users' calls need to know without asking.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Standing {
@@ -158,6 +169,11 @@ pub trait Host: Network {
     async fn open_eraser(&self, id: BucketId) -> Result<Self::Eraser>;
     /// Deletes some rows in one transaction. True once none is left.
     async fn erase_rows(&self, eraser: &mut Self::Eraser) -> Result<bool>;
+
+    /// The first few readable buckets with a higher id than `after`, in order.
+    fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId>;
+    async fn weigh(&self, ids: &[BucketId], what: Weighing) -> Result<Vec<Size>>;
+    fn memory(&self) -> Memory;
 
     /// This instance's component of a vclock.
     fn number(&self) -> u32;

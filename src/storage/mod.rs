@@ -18,7 +18,9 @@ mod records;
 mod recovery;
 mod replicas;
 mod role;
+mod room;
 mod service;
+mod sizes;
 pub mod transfer;
 pub mod turns;
 mod vclock;
@@ -55,6 +57,8 @@ pub struct Storage<H> {
     collector: collector::Collector,
     rebalancer: rebalancer::Rebalancer,
     mover: rebalancer::Mover,
+    room: room::Room,
+    sizes: sizes::Sizes,
 }
 
 impl<H: Host> Storage<H> {
@@ -76,6 +80,8 @@ impl<H: Host> Storage<H> {
             collector: Default::default(),
             rebalancer: Default::default(),
             mover: Default::default(),
+            room: Default::default(),
+            sizes: Default::default(),
         })
     }
 

@@ -56,6 +56,7 @@ impl<H: Host> Storage<H> {
         let records = &self.records;
         let is_writable = |record: Option<&Record>| record.is_some_and(|r| r.status.is_writable());
         records.version.update(|version| version + 1);
+        self.sizes.note_change(id, new.map(|record| record.status));
         if is_replicated && !(is_writable(old) && is_writable(new)) {
             records.foreign_moves.update(|moves| moves + 1);
         }

@@ -12,6 +12,7 @@ use super::transfer::{Offer, Part, RecvOptions, Tally};
 use super::turns::ReferenceId;
 use super::{Result, Storage, Vclock};
 use crate::bucket::BucketId;
+use crate::rebalancer::size::{Memory, SizeReport};
 
 /// Where a message is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -159,9 +160,15 @@ commands! { storage, session;
     Service "bootstrap_clear" BootstrapClear() -> bool {
         done(storage.clear_plan().await)
     }
+    Service "bucket_sizes" BucketSizes(timeout: Time) -> SizeReport {
+        storage.await_sizes(timeout).await
+    }
     Service "bucket_testimony" BucketSightings(ids: Vec<BucketId>, roster_digest: String)
     -> Sightings {
         storage.give_sightings(&ids, &roster_digest).await
+    }
+    Service "memory" GetMemory() -> Memory {
+        Ok(storage.host.memory())
     }
     Service "rebalancer_assign" RebalancerAssign(routes: Routes, planned_from: u32) -> bool {
         storage.accept_routes(routes, planned_from)

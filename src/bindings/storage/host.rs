@@ -9,8 +9,11 @@ use super::tasks;
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, References, Status};
 use crate::config::{InstanceId, ReplicasetId};
+use crate::rebalancer::size::{Memory, Size};
 use crate::storage::bootstrap::StoredPlan;
-use crate::storage::host::{Change, Chunk, Host, Level, Network, Rows, Standing, Task, Time};
+use crate::storage::host::{
+    Change, Chunk, Host, Level, Network, Rows, Standing, Task, Time, Weighing,
+};
 use crate::storage::wait::Wait;
 use crate::storage::{Error, Result, Vclock};
 
@@ -192,6 +195,18 @@ impl Host for LuaHost {
 
     async fn erase_rows(&self, eraser: &mut Closing) -> Result<bool> {
         self.effect("erase_rows", &eraser.0).await
+    }
+
+    fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {
+        self.0.call("list_served", (after, most as f64))
+    }
+
+    async fn weigh(&self, ids: &[BucketId], what: Weighing) -> Result<Vec<Size>> {
+        self.0.read(self.0.effect("weigh", (ids.to_vec(), self.0.value(&what))).await?)
+    }
+
+    fn memory(&self) -> Memory {
+        self.fetch("memory", ())
     }
 
     fn number(&self) -> u32 {

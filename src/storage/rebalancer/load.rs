@@ -38,7 +38,7 @@ impl<H: Host> Storage<H> {
         self.mover.is_busy() || self.host.is_pending(None) || self.has_any(Status::is_moving)
     }
 
-    fn served(&self) -> u32 {
+    pub(in crate::storage) fn served(&self) -> u32 {
         let served = Status::ALL.into_iter().filter(|status| status.is_readable());
         served.map(|status| self.host.count(Some(status))).sum()
     }

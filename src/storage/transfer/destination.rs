@@ -35,6 +35,9 @@ pub struct Offer {
     pub turn_timeout: Time,
     /// The longest that the source may wait between two messages.
     pub patience: Time,
+    /// What the buckets take in the source's memory. The previous release does not tell.
+    #[serde(default)]
+    pub memory: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,6 +153,7 @@ impl<H: Host> Storage<H> {
 
         self.await_authority().await?;
         self.host.check_spaces(&offer.spaces)?;
+        let room = self.reserve_room(&intake.buckets, offer.memory).await?;
         self.await_absence(&intake.buckets).await?;
         self.check_authority(intake.reign)?;
         self.check_admission(intake.buckets.len())?;
@@ -160,7 +164,7 @@ impl<H: Host> Storage<H> {
         intake.phase.set(Phase::Reserved);
         self.spawn("intake", async move |storage| {
             storage.guard(&intake).await;
-            drop((listing, intake, claim));
+            drop((listing, intake, claim, room));
         });
         self.work_on(id, async |intake| {
             self.await_replicas(self.host.after(SILENCE)).await?;

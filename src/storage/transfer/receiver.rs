@@ -64,6 +64,7 @@ impl<'a, H: Host> Receiver<'a, H> {
                 spaces: this.spaces.clone(),
                 turn_timeout: options.turn_timeout,
                 patience: options.turn_timeout + 2.0 * options.drain_timeout,
+                memory: Some(storage.memory_of(buckets).await?),
             };
             this.ask(options.turn_timeout, TransferReserve { key, offer }).await?;
             return Ok(this);

@@ -62,6 +62,7 @@ for _, part in ipairs({
     (require('vshard.storage.host.buckets')),
     (require('vshard.storage.host.replication')),
     (require('vshard.storage.host.rows')),
+    (require('vshard.storage.host.sizes')),
 }) do
     for name, func in pairs(part) do
         functions[name] = func

@@ -1,0 +1,90 @@
+//! Whether buckets fit in a destination's memory. It is asked before anything is copied, since a
+//! full memtx refuses users' writes too, and stops a replica.
+
+use std::cell::Cell;
+
+use futures_util::future::join_all;
+
+use super::error::refusal;
+use super::host::{Host, Kind, Link, Time, Weighing};
+use super::peers::Peers;
+use super::wait::{Finally, Wait};
+use super::wire::GetMemory;
+use super::{Result, Storage};
+use crate::bucket::BucketId;
+use crate::config::InstanceId;
+use crate::rebalancer::size::{FULL_PERCENT, Memory};
+use crate::text::bytes;
+
+/// What the replicas have said of their limits is believed for this long.
+const LIMIT_TIME: Time = 10.0;
+const ANSWER_TIME: Time = 0.5;
+
+#[derive(Default)]
+pub struct Room {
+    /// For the transfers that have been admitted, and have not ended.
+    promised: Cell<u64>,
+    /// The lowest limit in the replicaset, and until when that holds.
+    lowest_limit: Cell<(u64, Time)>,
+}
+
+impl<H: Host> Storage<H> {
+    /// The memory that buckets take here, and so will take at their destination.
+    pub(super) async fn memory_of(&self, ids: &[BucketId]) -> Result<u64> {
+        Ok(self.host.weigh(ids, Weighing::Memory).await?.iter().map(|size| size.memory).sum())
+    }
+
+    /// Replicas get the same rows, and may have less memory. One that does not tell is left out.
+    async fn tightest(&self, own: Memory) -> (InstanceId, Memory) {
+        let (place, deadline) = (self.place(), self.host.after(ANSWER_TIME));
+        let ask = async |id: InstanceId| {
+            let link = self.host.link(&place.replicaset, Some(&id), deadline).await.ok();
+            let link = link.filter(|link| link.kind() == Some(Kind::Ours))?;
+            let limit = self.host.ask(&link, deadline, GetMemory {}).await.ok()?.limit;
+            Some((id, Memory { limit, ..own }))
+        };
+        let others = join_all(self.others().into_iter().map(ask)).await.into_iter().flatten();
+        let lower = |a: (_, Memory), b: (_, Memory)| if b.1.limit < a.1.limit { b } else { a };
+        others.fold((place.instance.clone(), own), lower)
+    }
+
+    /// Sets memory aside until the result is dropped. An earlier release tells no `need`.
+    pub(super) async fn reserve_room(
+        &self,
+        ids: &[BucketId],
+        need: Option<u64>,
+    ) -> Result<impl Drop + use<H>> {
+        let (room, need) = (&self.room, need.unwrap_or(0));
+        if need > 0 {
+            let (own, (limit, holds_until)) = (self.host.memory(), room.lowest_limit.get());
+            let mut memory = Memory { limit: limit.min(own.limit), ..own };
+            // A refusal never rests on an old answer: the limit may just have been raised.
+            if self.host.now() >= holds_until || need > memory.room() {
+                let instance;
+                (instance, memory) = self.tightest(own).await;
+                room.lowest_limit.set((memory.limit, self.host.after(LIMIT_TIME)));
+                if need > memory.room() {
+                    let place = self.place();
+                    let name = place.own().instances.get(&instance).and_then(|i| i.name.as_ref());
+                    let reason = format!(
+                        "it needs {}, and {} has {} left below {FULL_PERCENT}% of its \
+                         memtx_memory of {}",
+                        bytes(need),
+                        name.map_or(instance.to_string(), crate::text::printable),
+                        bytes(memory.room()),
+                        bytes(memory.limit),
+                    );
+                    return Err(refusal!(NoRoom, ids.first().copied(), &place.replicaset, reason));
+                }
+            }
+            // Rows that have arrived count twice, so this is only a reason to wait.
+            let memory = Memory { used: self.host.memory().used, ..memory };
+            if need > memory.room().saturating_sub(room.promised.get()) {
+                return Err(refusal!(TooManyReceiving));
+            }
+        }
+        room.promised.update(|promised| promised + need);
+        let storage = self.handle();
+        Ok(Finally(move || storage.room.promised.update(|promised| promised - need)))
+    }
+}
