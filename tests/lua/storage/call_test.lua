@@ -118,7 +118,7 @@ t.test('no arguments and no kind of error make a call keep its reference or its 
 end)
 
 t.test('a name means what it means over the network: stored, then exported, then global', function()
-    if not (box.iproto and box.iproto.export) then
+    if not (rawget(box, 'iproto') and box.iproto.export) then
         t.skip('this Tarantool has no box.iproto.export')
     end
     local node = Cluster.start({ replicasets = { 1 } }).a1
