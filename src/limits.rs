@@ -15,6 +15,9 @@ pub const QUEUED_BYTES: usize = 256 * MIB;
 /// Requests in flight on one connection. Their slot numbers travel in the request id.
 pub const REQUESTS_IN_FLIGHT: usize = 1 << 20;
 
+/// Calls in one `callrw_many` or `callro_many`. A storage holds all their results until it answers.
+pub const CALLS_IN_BATCH: usize = 10_000;
+
 /// Nesting of a value. Decoders recurse, and a fiber's stack is 512 KiB.
 /// Tarantool's encoder stops at 128.
 pub const VALUE_DEPTH: usize = 160;

@@ -81,6 +81,9 @@ local KINDS = {
     [1019] = { 'NO_ROOM', 'bucket_id replicaset reason',
         'Replicaset {2} has no room for bucket {1}: {3}' },
     [1020] = { 'SIZES_UNKNOWN', 'reason', 'Not every bucket could be ranked: {1}' },
+
+    [1029] = { 'REPLICA_IS_BEHIND', 'replica reason', 'Instance {1} cannot serve the call: {2}' },
+    [1030] = { 'INVALID_TOKEN', 'reason', "The session's token cannot be used: {1}" },
 }
 
 local errors = {}

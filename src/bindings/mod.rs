@@ -6,6 +6,7 @@
 mod cluster;
 mod config;
 mod link;
+mod reads;
 mod rules;
 mod status;
 mod storage;
@@ -61,6 +62,7 @@ fn vshard_native(lua: &Lua) -> Result<Table> {
     cluster::export(&exports)?;
     config::export(&exports)?;
     link::export(&exports)?;
+    reads::export(&exports)?;
     rules::export(&exports)?;
     status::export(&exports)?;
     storage::export(&exports)?;

@@ -19,6 +19,8 @@ pub enum Failure {
     WrongBucket,
     /// The same: the storage is disabled, not set up yet, or closed to this user.
     Unavailable,
+    /// The same: it cannot tell that it has what a session has written.
+    Behind,
     /// The function ran and raised an error, or the request itself is bad.
     Other,
 }
@@ -62,7 +64,7 @@ pub fn decide(attempt: Attempt) -> Decision {
         // Only a new config can name another master.
         NotMaster if !attempt.is_auto => Next::Return,
         WrongBucket => Next::Reroute,
-        Unsent | Lost | TimedOut | NotMaster | Unavailable => Next::Retry,
+        Unsent | Lost | TimedOut | NotMaster | Unavailable | Behind => Next::Retry,
     };
     // Buckets are locked for milliseconds; masters may be missing for seconds.
     let longest = if next == Next::Reroute { 0.02 } else { 0.1 };
@@ -73,7 +75,7 @@ pub fn decide(attempt: Attempt) -> Decision {
     Decision {
         next,
         pause: Duration::from_secs_f64(pause),
-        recheck: !matches!(attempt.failure, Other | WrongBucket),
+        recheck: !matches!(attempt.failure, Other | WrongBucket | Behind),
     }
 }
 

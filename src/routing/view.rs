@@ -53,6 +53,8 @@ pub struct InstanceView {
     pub is_master: bool,
     /// It runs this implementation, and so understands its extra sub-commands.
     pub is_ours: bool,
+    /// It also serves sessions, batches, and map-reduce on a replica.
+    pub has_reads: bool,
     /// Further behind its master than `failover_replica_lag_limit`.
     pub is_lagging: bool,
     /// `failover_sequential_fail_count` calls timed out since it last answered a check.

@@ -46,6 +46,8 @@ pub struct Extended {
     pub term: u64,
     pub bucket_count: u32,
     pub highest_bucket: Option<u32>,
+    #[serde(default)]
+    pub has_reads: bool,
 }
 
 #[derive(Debug, Deserialize)]

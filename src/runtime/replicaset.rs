@@ -150,6 +150,7 @@ impl Watch {
                     is_connected: true,
                     is_master: info.is_master,
                     is_ours: info.extended.is_some(),
+                    has_reads: info.extended.as_ref().is_some_and(|more| more.has_reads),
                     is_lagging: instance.is_lagging,
                     bucket_count: info.extended.as_ref().map(|more| more.bucket_count),
                     highest_bucket: info.extended.and_then(|more| more.highest_bucket),

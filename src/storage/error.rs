@@ -26,6 +26,7 @@ pub enum Code {
     NonEmpty,
     NonMaster,
     PeerTooOld,
+    ReplicaIsBehind,
     ReplicasetIsLocked,
     StorageIsReferenced,
     StorageRefAdd,

@@ -1,4 +1,5 @@
-//! A storage's side of `map_callrw`: the commands that take a reference.
+//! A storage's side of map-reduce: the commands that take a reference. src/routing/map.rs has the
+//! router's side, and says why each row is seen once.
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,10 @@ const PATIENCE_WHEN_STUCK: f64 = 0.9;
 #[serde(default)]
 pub struct ReferenceOptions {
     pub may_wait: bool,
+    /// The function only reads, so a replica will do.
+    pub is_read: bool,
+    /// The router would run many functions under this reference, and drop it within moments.
+    pub would_share: bool,
 }
 
 /// `false` tells a router that would not wait that the turn is not free.
@@ -26,6 +31,10 @@ pub struct ReferenceOptions {
 #[serde(untagged)]
 pub enum Granted<T> {
     Yes(T),
+    /// Many functions may run under it: see `join_map`.
+    Shared {
+        shared: T,
+    },
     No(bool),
 }
 
@@ -51,8 +60,10 @@ impl<H: Host> Storage<H> {
         timeout: Time,
         options: Option<ReferenceOptions>,
     ) -> Result<bool> {
-        if options.is_some() {
-            self.check_master()?;
+        match options {
+            Some(options) if options.is_read => self.check_waited_for()?,
+            Some(_) => self.check_master()?,
+            None => {}
         }
         let obstacle = || self.recovery.service.problem().or(self.collector.service.problem());
         let may_wait = options.is_none_or(|options| options.may_wait);
@@ -87,8 +98,14 @@ impl<H: Host> Storage<H> {
         timeout: Time,
         options: Option<ReferenceOptions>,
     ) -> Result<Granted<u32>> {
-        let is_taken = self.take_reference(session, id, timeout, options).await?;
-        Ok(if is_taken { Granted::Yes(self.host.count(None)) } else { Granted::No(false) })
+        if !self.take_reference(session, id, timeout, options).await? {
+            return Ok(Granted::No(false));
+        }
+        let (count, would_share) = (self.host.count(None), options.is_some_and(|o| o.would_share));
+        if would_share && self.is_quiet() && !self.standing().is_draining {
+            return Ok(Granted::Shared { shared: count });
+        }
+        Ok(Granted::Yes(count))
     }
 
     /// Keeps no reference if all the buckets have left.

@@ -13,6 +13,7 @@ pub mod host;
 pub mod map;
 pub mod peers;
 mod place;
+mod reads;
 mod rebalancer;
 mod records;
 mod recovery;
@@ -51,6 +52,7 @@ pub struct Storage<H> {
     role: role::Role,
     records: records::Records,
     turns: turns::Turns,
+    reads: reads::Reads,
     outgoing: transfer::Outgoing,
     intakes: transfer::Intakes,
     recovery: recovery::Recovery,
@@ -74,6 +76,7 @@ impl<H: Host> Storage<H> {
             role: Default::default(),
             records: Default::default(),
             turns: Default::default(),
+            reads: Default::default(),
             outgoing: Default::default(),
             intakes: Default::default(),
             recovery: Default::default(),

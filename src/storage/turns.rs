@@ -16,6 +16,8 @@ use crate::config::ReplicasetId;
 
 /// References that their routers have forgotten are looked for this often.
 const SWEEP_PAUSE: Time = 0.05;
+/// After so many references in a row, buckets are taken not to be moving.
+const QUIET_STREAK: u32 = 32;
 
 /// Whoever needs turns in several replicasets takes them in this order, be it a transfer or a
 /// map-reduce call, so that neither waits for the other in a circle.
@@ -93,6 +95,7 @@ impl Turns {
 }
 
 const NO_SUCH_REFERENCE: &str = "this connection has none with that id";
+const MOVED_BEFORE: &str = "another master moved buckets before the function could run";
 
 impl<H: Host> Storage<H> {
     fn is_settled(&self) -> bool {
@@ -194,10 +197,27 @@ impl<H: Host> Storage<H> {
         // Another master's transfers take no turn here: they arrive by replication, at any moment.
         if granted.foreign_moves != self.records.foreign_moves.get() {
             self.turns.leave(&self.turns.references);
-            let reason = "another master moved buckets before the function could run";
-            return Err(refusal!(StorageRefUse, reason));
+            return Err(refusal!(StorageRefUse, MOVED_BEFORE));
         }
         Ok(granted.foreign_moves)
+    }
+
+    /// Like `begin_map`, but the reference stays, for more functions.
+    pub fn join_map(&self, session: Session, id: &ReferenceId) -> Result<u64> {
+        let sessions = self.turns.sessions.borrow();
+        let reference = sessions.get(&session).and_then(|held| held.get(id));
+        let granted = reference.ok_or_else(|| refusal!(StorageRefUse, NO_SUCH_REFERENCE))?;
+        if granted.foreign_moves != self.records.foreign_moves.get() {
+            return Err(refusal!(StorageRefUse, MOVED_BEFORE));
+        }
+        self.turns.references.holding.update(|holding| holding + 1);
+        self.turns.references.streak.update(|streak| streak.saturating_add(1));
+        Ok(granted.foreign_moves)
+    }
+
+    /// No transfer waits for its turn, or has had one lately.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.turns.moves.waiting.get() == 0 && self.turns.references.streak.get() >= QUIET_STREAK
     }
 
     pub fn end_map(&self, foreign_moves: u64) -> Result {

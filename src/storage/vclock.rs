@@ -18,6 +18,20 @@ impl Vclock {
         wanted.0.iter().all(|&(id, count)| self.get(id) >= count)
     }
 
+    pub fn components(&self) -> &[(u32, u64)] {
+        &self.0
+    }
+
+    /// Makes it cover the other too.
+    pub fn merge(&mut self, other: &Self) {
+        for &(number, count) in &other.0 {
+            match self.0.iter_mut().find(|(id, _)| *id == number) {
+                Some((_, own)) => *own = count.max(*own),
+                None => self.0.push((number, count)),
+            }
+        }
+    }
+
     /// A number that grows whenever the position does.
     pub fn sum(&self) -> u64 {
         self.0.iter().fold(0, |sum, (_, count)| sum.saturating_add(*count))

@@ -13,6 +13,7 @@ local REOPEN_PAUSE = 0.05
 ---@field is_connected? boolean
 ---@field is_master? boolean
 ---@field is_ours? boolean
+---@field has_reads? boolean It serves sessions, batches, and map-reduce on a replica.
 ---@field is_lagging? boolean
 ---@field trouble? { kind: string, text: string, wrong_name: { found: string? }? }
 ---@field bucket_count? integer

@@ -153,6 +153,9 @@ impl UserData for LuaStorage {
         fallible(methods, "begin_map", |s, (session, id)| {
             s.begin_map(session, &s.host.0.read(id)?)
         });
+        fallible(methods, "join_map", |s, (session, id)| {
+            s.join_map(session, &turns::ReferenceId::Number(id))
+        });
         fallible(methods, "end_map", |s, foreign_moves| s.end_map(foreign_moves));
         plain(methods, "wake", |s, name: String| s.wake(&name));
         plain(methods, "wake_rebalancer", |s, ()| s.wake_rebalancer());
@@ -160,6 +163,13 @@ impl UserData for LuaStorage {
         plain(methods, "end_resignation", |s, ()| s.end_resignation());
 
         task(methods, "resign", async |s, timeout| s.resign(timeout).await);
+        task(methods, "await_session", async |s, (position, patience)| {
+            s.await_session(&s.host.0.read(position)?, s.host.0.read(patience)?).await
+        });
+        task(methods, "admit_read", async |s, (id, position, patience)| {
+            let lua = &s.host.0;
+            s.admit_read(lua.read(id)?, &lua.read(position)?, lua.read(patience)?).await
+        });
         task(methods, "set_pin", async |s, (id, is_pinned)| s.set_pin(id, is_pinned).await);
         task(methods, "force_drop", async |s, id| s.force_drop(id).await);
         task(methods, "delete_rows", async |s, (id, force)| s.delete_rows(id, force).await);

@@ -70,6 +70,7 @@ function info.brief(answer, opts)
         local highest = buckets.space() and buckets.space().index[0]:max()
         extended.term, extended.bucket_count = role.term(), state.config.options.bucket_count
         extended.highest_bucket = highest and highest[1]
+        extended.has_reads = true
     end
     return answer
 end

@@ -1,0 +1,54 @@
+//! A session's token, and a router's decisions in a map-reduce call, for Lua.
+
+use mlua::{BorrowedBytes, LuaSerdeExt, Result, UserData, UserDataMethods, Value};
+
+use super::{Exports, to_lua};
+use crate::limits;
+use crate::routing::map;
+use crate::routing::token::{self, Token};
+use crate::storage::Vclock;
+
+struct LuaToken(Token);
+
+/// Lua passes a vclock as MessagePack: only the host's codec knows its nulls and integers.
+fn vclock(bytes: &[u8]) -> Option<Vclock> {
+    rmp_serde::from_slice(bytes).ok()
+}
+
+impl UserData for LuaToken {
+    fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
+        methods.add_method("encode", |_, this, ()| Ok(this.0.encode()));
+        methods.add_method_mut("flaw", |_, this, by_name| {
+            Ok(this.0.check_ids(by_name).err().map(|flaw| flaw.to_string()))
+        });
+        methods.add_method("position", |lua, this, replicaset: BorrowedBytes| {
+            to_lua(lua, &this.0.position(&*replicaset))
+        });
+        // False if the position makes no sense.
+        methods.add_method_mut(
+            "advance",
+            |_, this, (replicaset, reached): (BorrowedBytes, BorrowedBytes)| {
+                Ok(vclock(&reached).map(|reached| this.0.advance(&*replicaset, &reached)).is_some())
+            },
+        );
+        methods.add_method(
+            "is_covered",
+            |_, this, (replicaset, theirs): (BorrowedBytes, BorrowedBytes)| {
+                let covers = |wanted| vclock(&theirs).is_some_and(|theirs| theirs.covers(wanted));
+                Ok(this.0.position(&*replicaset).is_none_or(covers))
+            },
+        );
+    }
+}
+
+pub fn export(exports: &Exports) -> Result<()> {
+    exports.table.set("CALLS_IN_BATCH", limits::CALLS_IN_BATCH)?;
+    exports.function("token", |_, text: Option<BorrowedBytes>| {
+        let token = text.map_or(Ok(Token::default()), |text| Token::decode(&*text));
+        Ok(token.map(LuaToken).map_err(|flaw| flaw.to_string()))
+    })?;
+    exports.function("session_patience", |_, time_left| Ok(token::patience(time_left)))?;
+    exports.function("map_remedy", |lua, (setback, situation): (Value, Value)| {
+        to_lua(lua, &map::remedy(lua.from_value(setback)?, lua.from_value(situation)?))
+    })
+}

@@ -1,0 +1,76 @@
+//! When this instance may serve a read that must see a session's writes.
+//!
+//! Two things can hide a write. This instance may not have received it, which the session's
+//! position in this replicaset tells. Or it was made in another replicaset, after the bucket had
+//! left, while an instance that is behind still shows the bucket as readable. No position tells
+//! that, but the record does: a source gives a bucket away only once every instance that its
+//! master waits for has locked it. So where it is still `active` or `pinned`, it has not left.
+
+use std::cell::RefCell;
+
+use super::error::refusal;
+use super::host::{Host, Time};
+use super::wait::Wait;
+use super::{Error, Result, Storage, Vclock};
+use crate::bucket::BucketId;
+use crate::bucket::state::Status;
+
+/// After a wait in vain, reads are turned away at once for this long, unless what was waited for
+/// arrives. So a replica that is far behind costs a read one round trip, and no wait.
+const GIVE_UP_TIME: Time = 1.0;
+
+#[derive(Default)]
+pub struct Reads {
+    /// The position that the last wait did not reach, and when it ended.
+    missed: RefCell<Option<(Vclock, Time)>>,
+}
+
+impl<H: Host> Storage<H> {
+    fn behind(&self, reason: impl Into<String>) -> Error {
+        refusal!(ReplicaIsBehind, &self.place().instance, reason.into())
+    }
+
+    /// Fails on an instance that no transfer waits for: its records prove nothing.
+    pub(super) fn check_waited_for(&self) -> Result {
+        if self.host.is_anonymous(&self.place().instance) || self.host.number() == 0 {
+            return Err(self.behind("it is anonymous, so buckets leave without its knowledge"));
+        }
+        Ok(())
+    }
+
+    fn is_far_behind(&self) -> bool {
+        self.reads.missed.borrow().as_ref().is_some_and(|(position, at)| {
+            self.host.now() < at + GIVE_UP_TIME && !self.host.vclock().covers(position)
+        })
+    }
+
+    /// Succeeds once this instance has a session's writes to this replicaset. A master is no
+    /// exception: its predecessor may have taken them.
+    pub async fn await_session(&self, position: &Vclock, patience: Time) -> Result {
+        if self.host.vclock().covers(position) {
+            return Ok(());
+        }
+        if !self.is_far_behind() {
+            if self.await_own(position, self.host.after(patience)).await {
+                return Ok(());
+            }
+            self.reads.missed.replace(Some((position.clone(), self.host.now())));
+        }
+        Err(self.behind("it lacks writes of this session"))
+    }
+
+    /// Succeeds if a read of the bucket that begins now sees all that the session has written to
+    /// it, here or anywhere else. The host then takes a read reference, with no yield between.
+    pub async fn admit_read(&self, id: BucketId, position: &Vclock, patience: Time) -> Result {
+        self.check_waited_for()?;
+        self.await_session(position, patience).await?;
+        match self.status(id) {
+            Some(status) if status.is_writable() && !self.host.is_pending(Some(id)) => Ok(()),
+            // Its own transfer has locked the bucket, and has yet to tell the destination.
+            Some(Status::Readonly) if self.authority().is_ok() && self.is_busy(id) => Ok(()),
+            None | Some(Status::Sent | Status::Garbage) => Err(self.refusal(id, false)),
+            _ if self.is_master() => Err(self.refusal(id, true)),
+            _ => Err(self.behind(format!("it does not know who owns bucket {id} now"))),
+        }
+    }
+}
