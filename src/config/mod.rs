@@ -72,6 +72,8 @@ pub struct Config {
     /// For each source, on average.
     pub rebalancer_max_bytes_per_second: Option<f64>,
     pub sync_timeout: f64,
+    /// How long a new master waits for the others' changes before it takes writes.
+    pub master_catch_up_timeout: f64,
     pub connection_outdate_delay: Option<f64>,
     pub connection_fetch_schema: bool,
     pub failover: Failover,

@@ -99,6 +99,7 @@ pub(super) fn read_root(root: &mut Table) -> Parsed {
         rebalancer_bucket_send_timeout: root.get("rebalancer_bucket_send_timeout", &POSITIVE),
         rebalancer_max_bytes_per_second: root.get("rebalancer_max_bytes_per_second", &POSITIVE),
         sync_timeout: root.get("sync_timeout", &NON_NEGATIVE).unwrap_or(1.0),
+        master_catch_up_timeout: root.get("master_catch_up_timeout", &NON_NEGATIVE).unwrap_or(10.0),
         connection_outdate_delay: root.get("connection_outdate_delay", &NON_NEGATIVE),
         connection_fetch_schema: root.get("connection_fetch_schema", &FLAG).unwrap_or(true),
         failover: Failover {

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// How long a challenged master has to confirm, unless three round trips take longer.
-const CONFIRMATION_TIME: Duration = Duration::from_millis(100);
+pub const CONFIRMATION_TIME: Duration = Duration::from_millis(100);
 
 /// With no master, everyone is asked again after a pause that grows between these. It serves
 /// instances that cannot announce a promotion.
@@ -19,6 +19,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Role {
     pub is_master: bool,
+    /// It is writable, and takes no writes yet. It competes as a master does, so that a silent
+    /// predecessor is given up on meanwhile.
+    pub is_taking_over: bool,
     /// The election term, or 0 where there is none.
     pub term: u64,
 }
@@ -30,6 +33,7 @@ struct Member {
     /// It lost to the current master and has not stepped down since. It gets no second
     /// challenge, or every pause of the master would split the writes.
     is_overruled: bool,
+    is_taking_over: bool,
     term: u64,
     round_trip: Duration,
 }
@@ -64,7 +68,7 @@ impl MasterSearch {
     }
 
     pub fn master(&self) -> Option<usize> {
-        self.master
+        self.master.filter(|&master| !self.members[master].is_taking_over)
     }
 
     /// Instances that lost to the master and go on saying that they are master.
@@ -77,10 +81,8 @@ impl MasterSearch {
     }
 
     pub fn deadline(&self) -> Option<Duration> {
-        match self.master {
-            None => Some(self.next_round),
-            Some(_) => self.challenge.map(|challenge| challenge.deadline),
-        }
+        let round = self.master().is_none().then_some(self.next_round);
+        round.into_iter().chain(self.challenge.map(|challenge| challenge.deadline)).min()
     }
 
     /// Asks everyone now.
@@ -92,12 +94,13 @@ impl MasterSearch {
 
     pub fn answered(&mut self, who: usize, role: Role, asked_at: Duration, now: Duration) {
         let member = &mut self.members[who];
-        member.claims = role.is_master;
-        member.is_overruled &= role.is_master;
+        let claims = role.is_master || role.is_taking_over;
+        (member.claims, member.is_taking_over) = (claims, role.is_taking_over);
+        member.is_overruled &= claims;
         member.term = role.term;
         member.round_trip = now.saturating_sub(asked_at);
         if self.master == Some(who) {
-            if !role.is_master {
+            if !claims {
                 self.vacate(now);
             } else if self.challenge.is_some_and(|challenge| asked_at >= challenge.since) {
                 self.overrule_others();
@@ -116,14 +119,14 @@ impl MasterSearch {
     }
 
     pub fn tick(&mut self, now: Duration) {
-        if self.deadline().is_none_or(|deadline| now < deadline) {
-            return;
-        }
-        if self.master.is_none() {
+        if self.master().is_none() && now >= self.next_round {
             self.questions.extend(0..self.members.len());
             self.pause = (self.pause + self.pause / 4).min(LONGEST_PAUSE);
             self.next_round = now + self.pause;
-        } else if let Some(challenger) = self.best_claimant(|member| !member.is_overruled) {
+        }
+        if self.challenge.is_some_and(|challenge| now >= challenge.deadline)
+            && let Some(challenger) = self.best_claimant(|member| !member.is_overruled)
+        {
             self.crown(challenger);
         }
     }

@@ -51,6 +51,7 @@ pub struct InstanceView {
     pub trouble: Option<Trouble>,
     /// What it last said of itself.
     pub is_master: bool,
+    pub is_taking_over: bool,
     /// It runs this implementation, and so understands its extra sub-commands.
     pub is_ours: bool,
     /// It also serves sessions, batches, and map-reduce on a replica.

@@ -48,6 +48,8 @@ pub struct Extended {
     pub highest_bucket: Option<u32>,
     #[serde(default)]
     pub has_reads: bool,
+    /// Absent in the releases that can neither take over nor switch over.
+    pub is_taking_over: Option<bool>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -63,6 +65,10 @@ struct Replication {
 }
 
 impl Info {
+    pub fn is_taking_over(&self) -> bool {
+        self.extended.as_ref().is_some_and(|more| more.is_taking_over == Some(true))
+    }
+
     /// Seconds behind the master, if the instance told.
     pub fn lag(&self) -> Option<f64> {
         if self.is_master {
@@ -185,6 +191,7 @@ struct Talk {
     next_long_poll: Instant,
     /// The last answer: whether it is master, and whether it is ours.
     known: Option<(bool, bool)>,
+    was_taking_over: bool,
     election_term: u64,
     unacknowledged: Option<&'static str>,
 }
@@ -206,6 +213,7 @@ impl Talk {
             long_poll: None,
             next_long_poll: now,
             known: None,
+            was_taking_over: false,
             election_term: 0,
             unacknowledged: None,
         }
@@ -235,7 +243,8 @@ impl Talk {
             monitor.is_searching && !client.has_watchers && self.long_poll.is_none();
         match self.known {
             Some((is_master, true)) if needs_long_poll && now >= self.next_long_poll => {
-                let args = vec!["role_wait".into(), is_master.into(), LONG_POLL_SECONDS.into()];
+                let mut args = vec!["role_wait".into(), is_master.into(), LONG_POLL_SECONDS.into()];
+                args.push(self.was_taking_over.into());
                 self.long_poll = Some(client.send_call(SERVICE, args).await?);
             }
             // Upstream's replica withholds its role while it looks for its master to measure
@@ -300,6 +309,7 @@ impl Talk {
             Ok(info) => {
                 check_name(&monitor.endpoint, info.name.as_deref())?;
                 self.known = Some((info.is_master, info.extended.is_some()));
+                self.was_taking_over = info.is_taking_over();
                 if let Some(lag) = info.lag() {
                     monitor.report(Observation::Lag(lag));
                 }

@@ -146,9 +146,11 @@ impl Watch {
             }
             Observation::Answered { info, term, asked_at } => {
                 self.controls.timeouts[number].store(0, Relaxed);
+                let is_taking_over = info.is_taking_over();
                 *instance = InstanceView {
                     is_connected: true,
                     is_master: info.is_master,
+                    is_taking_over,
                     is_ours: info.extended.is_some(),
                     has_reads: info.extended.as_ref().is_some_and(|more| more.has_reads),
                     is_lagging: instance.is_lagging,
@@ -156,7 +158,7 @@ impl Watch {
                     highest_bucket: info.extended.and_then(|more| more.highest_bucket),
                     ..InstanceView::default()
                 };
-                let role = Role { is_master: info.is_master, term };
+                let role = Role { is_master: info.is_master, is_taking_over, term };
                 search.answered(number, role, asked_at - origin, origin.elapsed());
             }
             // A disabled master stays master, so that callers learn why it refuses them.

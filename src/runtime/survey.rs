@@ -92,8 +92,8 @@ pub async fn survey(config: &Config, timeout: Duration) -> Survey {
                 return upstream_report(&mut client, info.is_master, share).await;
             };
             let mut report: Report = client.call(SERVICE, report_args("state", Value::Nil)).await?;
-            (report.is_master, report.term, report.lag) =
-                (info.is_master, extended.term, info.lag());
+            (report.term, report.lag) = (extended.term, info.lag());
+            report.is_master = info.is_master || info.is_taking_over();
             if report.config_digest.as_ref().is_some_and(|d| !lock(&outlines).contains_key(d)) {
                 let outline: Outline =
                     client.call(SERVICE, report_args("config", Value::Nil)).await?;

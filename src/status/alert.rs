@@ -17,6 +17,8 @@ pub enum Name {
     ConfigDrift,
     MissingMaster,
     MultipleMasters,
+    InstancesDiverged,
+    UnreplicatedWrites,
     BrokenReplication,
     MasterNotSynced,
     NotBootstrapped,
@@ -62,7 +64,9 @@ impl Alert {
         use Name::*;
         let severity = match name {
             MissingMaster | MultipleMasters | NotBootstrapped | WrongBucketTotal
-            | DoubledBuckets | LostBuckets => Severity::Critical,
+            | InstancesDiverged | UnreplicatedWrites | DoubledBuckets | LostBuckets => {
+                Severity::Critical
+            }
             _ => Severity::Warning,
         };
         let (message, advice) = (message.into(), advice.into());

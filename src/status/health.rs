@@ -13,7 +13,8 @@ pub fn alerts(scene: &Scene) -> Vec<Alert> {
     alerts.extend(drift(scene));
     for shard in &scene.shards {
         let found = [mastership(shard), replication(scene, shard), catch_up(shard)];
-        alerts.extend(found.into_iter().flatten().map(|alert| alert.at(shard.id)));
+        let found = found.into_iter().flatten().chain(super::succession::alerts(shard));
+        alerts.extend(found.map(|alert| alert.at(shard.id)));
     }
     alerts.extend(bucket_total(scene));
     alerts

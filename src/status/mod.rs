@@ -8,6 +8,7 @@ pub mod outline;
 pub mod rebalancing;
 pub mod report;
 pub mod scene;
+mod succession;
 
 use std::collections::BTreeMap;
 

@@ -10,6 +10,7 @@ use crate::bucket::state::Status;
 use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::balance::Load;
 use crate::routing::view::Trouble;
+use crate::storage::{Succession, Vclock};
 
 /// One look at every instance of a config.
 #[derive(Clone, Debug, Default)]
@@ -38,6 +39,10 @@ pub struct Report {
     pub stalled_replicas: Vec<InstanceId>,
     /// From a new master that moves no bucket until it has this instance's changes.
     pub waits_for: Option<InstanceId>,
+    pub succession: Succession,
+    /// The instances whose changes Tarantool has refused here, each with its message.
+    pub conflicts: Vec<(InstanceId, String)>,
+    pub position: Option<Position>,
     /// Present where the rebalancer runs.
     pub rebalancer: Option<Rebalancer>,
     pub sender: Option<Sender>,
@@ -45,6 +50,16 @@ pub struct Report {
     pub schema_obstacle: Option<String>,
     /// From a master: why it has long been unable to delete a bucket that has left.
     pub collector_problem: Option<String>,
+}
+
+/// An instance's place in replication, and whether it took writes at that moment.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Position {
+    /// Its own component of a vclock.
+    pub number: Option<u32>,
+    pub vclock: Vclock,
+    pub serves: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Storage;
 use super::host::{Host, Time};
 use super::rebalancer::Progress;
 use super::service::{Service, ServiceInfo};
 use super::transfer::Volume;
+use super::{Storage, Succession};
 use crate::config::InstanceId;
 use crate::rebalancer::balance::Counts;
 
@@ -23,6 +23,7 @@ pub struct Condition {
     pub collector_problem: Option<String>,
     /// The instance that this master has failed to catch up with.
     pub waits_for: Option<InstanceId>,
+    pub succession: Succession,
     pub rebalancer: Option<RebalancerCondition>,
     pub sender: Option<Progress>,
     pub services: BTreeMap<&'static str, ServiceInfo>,
@@ -50,6 +51,7 @@ impl<H: Host> Storage<H> {
             blocker: self.blocker(),
             collector_problem: self.lasting_problem(&self.collector.service),
             waits_for: self.catch_up_problem().map(|(instance, _)| instance),
+            succession: self.succession(),
             rebalancer: rebalancer.is_running().then(|| RebalancerCondition {
                 is_paused: !self.mover.is_enabled(),
                 blocker: self.lasting_problem(rebalancer),

@@ -118,9 +118,24 @@ pub enum Weighing {
 /// What users' calls need to know without asking.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Standing {
+    /// What routers are told.
+    pub says_master: bool,
+    /// It is writable, and has yet to catch up. Writes that take no reference must be kept out.
+    pub is_taking_over: bool,
     pub takes_writes: bool,
     /// Somebody waits for the writes under way, so the end of each must be announced.
     pub is_draining: bool,
+}
+
+/// The replication from another instance to this one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stream {
+    Flowing,
+    /// There is none now, and it may come back by itself.
+    Absent,
+    /// It has failed for good, as on a conflict.
+    Stopped,
 }
 
 #[allow(async_fn_in_trait)]
@@ -134,6 +149,8 @@ pub trait Host: Network {
     /// False inside a caller's transaction, which a yield would abort.
     fn may_wait(&self) -> bool;
     fn publish(&self, standing: Standing);
+    /// These buckets, and no others, take no calls whatever their records say.
+    fn withhold(&self, ids: &[BucketId]);
 
     /// The master of a replicaset as far as it is known. Asking starts the search for it.
     fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId>;
@@ -179,6 +196,9 @@ pub trait Host: Network {
     fn number(&self) -> u32;
     /// It leaves out what is on its way to the log.
     fn vclock(&self) -> Vclock;
+    /// Returns once `vclock` covers what was on its way to the log at the call.
+    async fn flush_log(&self) -> Result;
+    fn stream(&self, instance: &InstanceId) -> Stream;
     /// Returns when a vclock here may have grown, and at the deadline at the latest.
     async fn progress(&self, deadline: Time);
     /// Whether the changes of the instance with that number arrive here, by any way.

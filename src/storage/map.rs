@@ -60,17 +60,24 @@ impl<H: Host> Storage<H> {
         timeout: Time,
         options: Option<ReferenceOptions>,
     ) -> Result<bool> {
-        match options {
-            Some(options) if options.is_read => self.check_waited_for()?,
-            Some(_) => self.check_master()?,
-            None => {}
+        let check_role = || match (options, self.standing()) {
+            (Some(options), _) if options.is_read => self.check_waited_for(),
+            (_, standing) if standing.takes_writes => Ok(()),
+            // Upstream gives references on a replica too, and its routers expect no refusal.
+            (None, standing) if !self.is_master() && !standing.is_draining => Ok(()),
+            _ => Err(self.not_master()),
+        };
+        if !options.is_some_and(|options| options.is_read) {
+            self.await_take_over().await;
         }
+        check_role()?;
         let obstacle = || self.recovery.service.problem().or(self.collector.service.problem());
         let may_wait = options.is_none_or(|options| options.may_wait);
         let share = if obstacle().is_some() { PATIENCE_WHEN_STUCK } else { 1.0 };
         let wait_until = if may_wait { self.host.after(timeout * share) } else { 0.0 };
         let is_taken =
-            self.add_reference(session, id, self.host.after(timeout), wait_until).await?;
+            self.add_reference(session, id.clone(), self.host.after(timeout), wait_until).await?;
+        check_role().inspect_err(|_| _ = is_taken.then(|| self.drop_reference(session, &id)))?;
         if !is_taken && may_wait {
             return Err(Error::timeout(obstacle().unwrap_or("buckets are moving".to_owned())));
         }

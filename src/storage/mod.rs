@@ -35,6 +35,7 @@ pub use condition::Condition;
 pub use error::{Code, Details, Error, Field, Origin, Result};
 pub use host::Host;
 pub use place::Place;
+pub use role::Succession;
 pub use vclock::Vclock;
 
 use host::{Session, Time};
@@ -91,6 +92,7 @@ impl<H: Host> Storage<H> {
     pub fn open(&self) {
         if !self.is_open.replace(true) {
             self.started_at.set(self.host.now());
+            self.start_take_over();
         }
     }
 
@@ -105,7 +107,7 @@ impl<H: Host> Storage<H> {
     /// Starts, wakes or stops each service, in the order in which they depend on one another.
     /// The host calls this after a change of the config, of the role or of any master.
     pub fn reconcile(&self) {
-        let is_master = self.is_open.get() && self.is_master();
+        let is_master = self.is_open.get() && self.is_master() && !self.is_taking_over();
         let is_behind = is_master && !self.is_caught_up();
         self.set_running(|s| &s.role.catch_up, is_behind, async |s| s.catch_up_step().await);
         self.set_running(|s| &s.recovery.service, is_master, async |s| s.recovery_step().await);

@@ -123,6 +123,9 @@ impl<H: Host> Storage<H> {
 
     /// Why a bucket whose record does not allow a call refuses it.
     pub fn refusal(&self, id: BucketId, is_write: bool) -> Error {
+        if let Err(refusal) = self.check_not_withheld(id) {
+            return refusal;
+        }
         let Some(Record { status, destination, .. }) = self.host.record(id) else {
             let destination = self.deleted(id).and_then(|record| record.destination);
             return refusal!(WrongBucket, id, "it is not here", destination.as_ref());
@@ -139,6 +142,7 @@ impl<H: Host> Storage<H> {
         if !self.status(id).is_some_and(Status::is_writable) {
             return Err(self.refusal(id, true));
         }
+        self.check_not_withheld(id)?;
         if self.standing().takes_writes { Ok(()) } else { Err(self.not_master()) }
     }
 

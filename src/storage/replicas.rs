@@ -26,6 +26,8 @@ const ROUND_TIME: Time = 0.5;
 const CONNECT_TIME: Time = 1.0;
 /// Replication that has lost its connection is tried again every second.
 const RESUME_TIME: Time = 1.5;
+/// A `sync` with less time than this still gets it for this instance's own log.
+const FLUSH_TIME: Time = 0.5;
 const RESUME_PAUSE: Time = 0.02;
 /// Bulk writes wait for the replicas after so many chunks, for this long at most.
 const PACE_CHUNKS: u32 = 16;
@@ -231,8 +233,14 @@ impl<H: Host> Storage<H> {
 
     /// `vshard.storage.sync`. It needs nothing of the replicas but their replication.
     pub async fn sync(&self, timeout: Time) -> Result {
-        let (wanted, deadline) = (self.host.vclock(), self.host.after(timeout));
-        for id in self.others() {
+        let (others, deadline) = (self.others(), self.host.after(timeout));
+        if !others.is_empty() && self.host.may_wait() {
+            let flushed =
+                self.host.by(self.host.after(timeout.max(FLUSH_TIME)), self.host.flush_log());
+            flushed.await.ok_or_else(|| refusal!(Timeout))??;
+        }
+        let wanted = self.host.vclock();
+        for id in others {
             while !self.confirmed(&id, &wanted).is_some_and(|has| has.covers(&wanted)) {
                 if self.host.now() >= deadline {
                     return Err(refusal!(Timeout));

@@ -102,7 +102,11 @@ impl<H: Host> Storage<H> {
         let version = self.records.version.get();
         let known = self.turns.settled.get().filter(|(at, _)| *at == version);
         let is_settled = known.map_or_else(
-            || !self.host.is_pending(None) && !self.has_any(|status| !status.is_writable()),
+            || {
+                !self.host.is_pending(None)
+                    && !self.has_any(|status| !status.is_writable())
+                    && !self.withholds_any()
+            },
             |(_, is_settled)| is_settled,
         );
         self.turns.settled.set(Some((version, is_settled)));
@@ -140,6 +144,16 @@ impl<H: Host> Storage<H> {
         side.streak.update(|streak| streak.saturating_add(1));
         other.streak.set(0);
         true
+    }
+
+    /// Whether every map-reduce call has ended in time.
+    pub(super) async fn await_no_references(&self, deadline: Time) -> bool {
+        let (turns, host) = (&self.turns, &self.host);
+        while turns.references.holding.get() > 0 && host.now() < deadline {
+            host.by(deadline.min(host.after(SWEEP_PAUSE)), turns.changed.next()).await;
+            turns.sweep(host.now());
+        }
+        turns.references.holding.get() == 0
     }
 
     /// A transfer's turn, which lasts until it is dropped.

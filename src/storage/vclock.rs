@@ -32,6 +32,12 @@ impl Vclock {
         }
     }
 
+    /// How many of the changes up to `wanted` are missing.
+    pub fn lacks(&self, wanted: &Self) -> u64 {
+        let missing = wanted.0.iter().map(|&(id, count)| count.saturating_sub(self.get(id)));
+        missing.fold(0, u64::saturating_add)
+    }
+
     /// A number that grows whenever the position does.
     pub fn sum(&self) -> u64 {
         self.0.iter().fold(0, |sum, (_, count)| sum.saturating_add(*count))

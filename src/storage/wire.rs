@@ -8,6 +8,7 @@ use super::host::{Host, Rows, Session, Time};
 use super::map::{Departures, Granted, ReferenceOptions};
 use super::rebalancer::{LoadReport, Routes, UpstreamLoad};
 use super::recovery::{Sightings, UpstreamStat};
+use super::role::KnownRecords;
 use super::transfer::{Offer, Part, RecvOptions, Tally};
 use super::turns::ReferenceId;
 use super::{Result, Storage, Vclock};
@@ -160,6 +161,9 @@ commands! { storage, session;
     Service "bootstrap_clear" BootstrapClear() -> bool {
         done(storage.clear_plan().await)
     }
+    Service "bucket_records" BucketRecords(ids: Vec<BucketId>) -> KnownRecords {
+        Ok(storage.give_records(&ids))
+    }
     Service "bucket_sizes" BucketSizes(timeout: Time) -> SizeReport {
         storage.await_sizes(timeout).await
     }
@@ -220,8 +224,12 @@ pub struct Brief {
     pub extended: Option<Extended>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Extended {}
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Extended {
+    /// Absent in the releases that lack `bucket_records` and the commands of a switchover.
+    pub is_taking_over: Option<bool>,
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Timeout {

@@ -171,7 +171,11 @@ impl Host {
             let asked_at = Duration::from_micros(self.now());
             let answer = self.call(instance, PING_TIMEOUT, async |instance| {
                 let storage = instance.storage();
-                Ok(Role { is_master: storage.memory.is_master, term: storage.term })
+                Ok(Role {
+                    is_master: storage.memory.is_master,
+                    is_taking_over: false,
+                    term: storage.term,
+                })
             });
             if let Ok(role) = answer.await {
                 if role.is_master || !self.has(Bug::ResignationIgnored) {

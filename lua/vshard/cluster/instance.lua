@@ -12,6 +12,7 @@ local REOPEN_PAUSE = 0.05
 ---@class vshard.InstanceView
 ---@field is_connected? boolean
 ---@field is_master? boolean
+---@field is_taking_over? boolean
 ---@field is_ours? boolean
 ---@field has_reads? boolean It serves sessions, batches, and map-reduce on a replica.
 ---@field is_lagging? boolean
@@ -83,6 +84,8 @@ function Instance:describe()
         state = 'has not answered yet'
     elseif view.is_master then
         state = 'says that it is master'
+    elseif view.is_taking_over then
+        state = 'is taking over, and waits for the changes of the other instances'
     end
     return self.label .. ' ' .. state
 end

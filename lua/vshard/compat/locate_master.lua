@@ -8,18 +8,19 @@ local host = require('vshard.host')
 local TIMEOUT = 5
 -- An instance that was last seen down or disabled gets this long to show that it is back.
 local SECOND_CHANCE = 0.1
+local QUESTION = { 'info', { extended = true } }
 
 ---@param instance vshard.Instance
 ---@param deadline number
----@return boolean? is_master Nil if it did not say.
+---@return boolean? is_master Or is about to be. Nil if it did not say.
 local function ask(instance, deadline)
     if instance.view.trouble then
         deadline = math.min(deadline, host.clock() + SECOND_CHANCE)
     end
     local link = choice.link_to(instance.replicaset, instance, deadline)
-    local info = link and call.finish(call.start(link, call.SERVICE, { 'info' }), deadline)
+    local info = link and call.finish(call.start(link, call.SERVICE, QUESTION), deadline)
     if type(info) == 'table' then
-        return info.is_master == true
+        return info.is_master == true or (info.extended or {}).is_taking_over == true
     end
 end
 

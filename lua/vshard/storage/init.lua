@@ -48,6 +48,11 @@ function guarded.rebalancer_disable()
     state.core:enable_rebalancer(false)
 end
 
+---Ends the alert about changes that arrived late, once they have been dealt with.
+function guarded.dismiss_late_changes()
+    state.core:dismiss_late_changes()
+end
+
 ---@return boolean
 function guarded.rebalancing_is_in_progress()
     return (state.core:is_rebalancing())

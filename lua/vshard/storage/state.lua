@@ -13,7 +13,9 @@ local host = require('vshard.host')
 ---@field is_configured boolean The first `cfg` has ended.
 ---@field is_enabled boolean
 ---@field is_master boolean
----@field takes_writes boolean It is master, and is not handing the role over.
+---@field says_master boolean This and the next three are `Standing` of src/storage/host.rs.
+---@field is_taking_over boolean
+---@field takes_writes boolean
 ---@field is_draining boolean Somebody waits for the writes under way to end.
 ---@field reign integer Grows at each change of role.
 ---@field role_changed vshard.Cond
@@ -21,6 +23,8 @@ local state = require('vshard.reload').keep('storage.state', {
     is_configured = false,
     is_enabled = true,
     is_master = false,
+    says_master = false,
+    is_taking_over = false,
     takes_writes = false,
     is_draining = false,
     reign = 0,

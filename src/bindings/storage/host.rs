@@ -12,7 +12,7 @@ use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::size::{Memory, Size};
 use crate::storage::bootstrap::StoredPlan;
 use crate::storage::host::{
-    Change, Chunk, Host, Level, Network, Rows, Standing, Task, Time, Weighing,
+    Change, Chunk, Host, Level, Network, Rows, Standing, Stream, Task, Time, Weighing,
 };
 use crate::storage::wait::Wait;
 use crate::storage::{Error, Result, Vclock};
@@ -97,6 +97,10 @@ impl Host for LuaHost {
 
     fn publish(&self, standing: Standing) {
         self.0.call("publish", self.0.value(&standing))
+    }
+
+    fn withhold(&self, ids: &[BucketId]) {
+        self.0.call("withhold", ids.to_vec())
     }
 
     fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
@@ -215,6 +219,16 @@ impl Host for LuaHost {
 
     fn vclock(&self) -> Vclock {
         must(self.0.call::<Table>("vclock", ()).pairs().collect())
+    }
+
+    async fn flush_log(&self) -> Result {
+        let (ticket, reply) = tasks::ticket();
+        self.0.call::<()>("flush_log", ticket);
+        self.0.result(reply.await).map(drop)
+    }
+
+    fn stream(&self, instance: &InstanceId) -> Stream {
+        self.fetch("stream", instance.as_str())
     }
 
     async fn progress(&self, deadline: Time) {

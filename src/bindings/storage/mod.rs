@@ -161,7 +161,12 @@ impl UserData for LuaStorage {
         plain(methods, "wake_rebalancer", |s, ()| s.wake_rebalancer());
         plain(methods, "enable_rebalancer", |s, is_enabled| s.enable_rebalancer(is_enabled));
         plain(methods, "end_resignation", |s, ()| s.end_resignation());
+        plain(methods, "dismiss_late_changes", |s, ()| s.dismiss_late_changes());
 
+        task(methods, "await_take_over", async |s, ()| {
+            s.await_take_over().await;
+            Ok(())
+        });
         task(methods, "resign", async |s, timeout| s.resign(timeout).await);
         task(methods, "await_session", async |s, (position, patience)| {
             s.await_session(&s.host.0.read(position)?, s.host.0.read(patience)?).await

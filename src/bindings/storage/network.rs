@@ -52,7 +52,7 @@ impl Functions {
         self.result(tasks::effect(call).await)
     }
 
-    fn result(&self, (is_ok, value, origin): Reply) -> Result<Value> {
+    pub fn result(&self, (is_ok, value, origin): Reply) -> Result<Value> {
         if is_ok {
             return Ok(value);
         }

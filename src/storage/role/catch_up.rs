@@ -25,6 +25,7 @@ impl<H: Host> Storage<H> {
             let reason = if self.is_master() { "it is master too" } else { "it is still writing" };
             return Err(Error::timeout(reason));
         }
+        self.host.flush_log().await?;
         Ok(Position { vclock: self.host.vclock() })
     }
 

@@ -1,15 +1,20 @@
 //! Whether this instance is master, and whether it may decide about buckets.
 
 mod catch_up;
+mod missing;
 mod resign;
+mod take_over;
 
 use std::cell::{Cell, RefCell};
 
+pub use missing::{KnownRecords, Succession};
+
 use super::error::refusal;
-use super::host::{Host, Standing, Time};
+use super::host::{Host, Kind, Link, Standing, Time};
+use super::peers::Peers;
 use super::service::Service;
 use super::wait::Wait;
-use super::wire::{Brief, Extended, InfoOptions};
+use super::wire::{Brief, Extended, Info, InfoOptions};
 use super::{Error, Result, Storage};
 use crate::config::InstanceId;
 
@@ -26,6 +31,8 @@ pub struct Role {
     is_caught_up: Cell<bool>,
     is_resigning: Cell<bool>,
     reign: Cell<Reign>,
+    take_over: take_over::TakeOver,
+    missing: missing::Missing,
     pub(super) catch_up: Service,
     /// The instance that the last round failed to catch up with.
     waits_for: RefCell<Option<InstanceId>>,
@@ -38,6 +45,8 @@ impl Default for Role {
             is_caught_up: Cell::default(),
             is_resigning: Cell::default(),
             reign: Cell::default(),
+            take_over: Default::default(),
+            missing: Default::default(),
             catch_up: Service::new("master_sync"),
             waits_for: RefCell::default(),
         }
@@ -52,7 +61,16 @@ impl<H: Host> Storage<H> {
             role.is_caught_up.set(false);
             role.reign.update(|Reign(number)| Reign(number + 1));
             self.drop_work();
+            self.end_serving();
+            let must_take_over = is_master
+                && self.place().config.master_catch_up_timeout > 0.0
+                && !self.others().is_empty();
+            role.take_over.is_under_way.set(must_take_over);
+            if is_master && !must_take_over {
+                self.begin_serving();
+            }
             self.publish();
+            self.start_take_over();
         }
     }
 
@@ -70,7 +88,14 @@ impl<H: Host> Storage<H> {
 
     pub fn standing(&self) -> Standing {
         let is_resigning = self.role.is_resigning.get();
-        Standing { takes_writes: self.is_master() && !is_resigning, is_draining: is_resigning }
+        let is_taking_over = self.is_taking_over();
+        let says_master = self.is_master() && !is_taking_over;
+        Standing {
+            says_master,
+            is_taking_over,
+            takes_writes: says_master && !is_resigning,
+            is_draining: is_resigning,
+        }
     }
 
     fn publish(&self) {
@@ -80,8 +105,21 @@ impl<H: Host> Storage<H> {
 
     /// The protocols' part of the answer to `info`.
     pub(super) fn brief(&self, options: Option<InfoOptions>) -> Brief {
-        let extended = options.filter(|options| options.extended).map(|_| Extended {});
-        Brief { is_master: self.is_master(), extended }
+        let Standing { says_master, is_taking_over, .. } = self.standing();
+        self.count_late_changes();
+        let extended = Extended { is_taking_over: Some(is_taking_over) };
+        let is_wanted = options.is_some_and(|options| options.extended);
+        Brief { is_master: says_master, extended: is_wanted.then_some(extended) }
+    }
+
+    /// Whether the instance has the commands for a change of master.
+    async fn knows_succession(&self, link: &H::Link, deadline: Time) -> Result<bool> {
+        if link.kind() != Some(Kind::Ours) {
+            return Ok(false);
+        }
+        let options = Some(InfoOptions { extended: true });
+        let brief = self.host.ask(link, deadline, Info { options }).await?;
+        Ok(brief.extended.is_some_and(|extended| extended.is_taking_over.is_some()))
     }
 
     pub fn not_master(&self) -> Error {

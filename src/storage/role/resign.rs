@@ -1,4 +1,5 @@
-//! A master that a new config replaces lets its writes end, and its successor receive them.
+//! A master that a new config replaces lets its writes and map-reduce calls end, and its successor
+//! receive them.
 
 use crate::storage::host::{Host, Time};
 use crate::storage::wait::Wait;
@@ -8,13 +9,19 @@ impl<H: Host> Storage<H> {
     /// Leaves the instance read-only, and refusing writes until `end_resignation`.
     pub async fn resign(&self, timeout: Time) -> Result {
         let deadline = self.host.after(timeout);
-        self.role.is_resigning.set(true);
-        self.publish();
-        self.host.until(&self.changed, deadline, || !self.host.has_write_references()).await;
+        self.drain_calls(deadline).await;
         self.host.set_read_only(true).await?;
         // The successor catches up by itself with what does not arrive in time.
         _ = self.sync(deadline - self.host.now()).await;
         Ok(())
+    }
+
+    /// Refuses new writes and map-reduce calls. Returns whether those under way have ended.
+    pub(super) async fn drain_calls(&self, deadline: Time) -> bool {
+        self.role.is_resigning.set(true);
+        self.publish();
+        self.host.until(&self.changed, deadline, || !self.host.has_write_references()).await
+            && self.await_no_references(deadline).await
     }
 
     pub fn end_resignation(&self) {

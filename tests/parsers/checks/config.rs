@@ -12,6 +12,7 @@ use super::{SECRET, assert_safe_to_print};
 const WORDS: &str = "sharding replicas a b c a1 a2 b1 c1 uri listen name uuid zone master weight \
     rebalancer lock weights bucket_count shard_index rebalancer_mode identification_mode \
     rebalancer_disbalance_threshold rebalancer_max_sending rebalancer_max_receiving sync_timeout \
+    master_catch_up_timeout \
     rebalancer_bucket_send_timeout connection_outdate_delay connection_fetch_schema box_cfg_mode \
     failover_ping_timeout failover_interval failover_sequential_fail_count discovery_mode \
     failover_replica_lag_limit sched_ref_quota sched_move_quota schema_management_mode \

@@ -19,11 +19,13 @@ pcall(ffi.cdef, 'int64_t box_txn_id();')
 ---@field access table<integer, integer> What calls a bucket takes. Absent until it is looked up.
 ---@field reads table<integer, integer> References, by bucket.
 ---@field writes table<integer, integer>
+---@field withheld table<integer, true> They take no calls, whatever their records say.
 ---@field is_protected boolean Changes that no transfer could make are refused.
 local buckets = require('vshard.reload').keep('storage.buckets', {
     access = {},
     reads = {},
     writes = {},
+    withheld = {},
     is_protected = true,
 })
 
@@ -115,7 +117,8 @@ local function on_replace(old_tuple, new_tuple)
     table.insert(changes_of_transaction(), id)
     private.pending[id] = (private.pending[id] or 0) + 1
     -- Until the change is committed, the bucket takes only what both records allow.
-    buckets.access[id] = math.min(buckets.access[id] or access_of(old), access_of(new))
+    local before = buckets.withheld[id] and buckets.NO_ACCESS or buckets.access[id]
+    buckets.access[id] = math.min(before or access_of(old), access_of(new))
 end
 
 local function forget_access()
@@ -123,6 +126,15 @@ local function forget_access()
         buckets.access[id] = private.pending[id] and buckets.NO_ACCESS
     end
     state.core:note_buckets(false)
+end
+
+---@param ids integer[] In place of those that were withheld.
+function buckets.withhold(ids)
+    buckets.withheld = {}
+    for _, id in ipairs(ids) do
+        buckets.withheld[id] = true
+    end
+    forget_access()
 end
 
 ---@param new_tuple any
@@ -179,7 +191,9 @@ end
 ---@param id integer
 ---@return integer access
 function buckets.look_up_access(id)
-    if buckets.access[id] then
+    if buckets.withheld[id] then
+        return buckets.NO_ACCESS
+    elseif buckets.access[id] then
         return buckets.access[id]
     end
     local record = buckets.get(id)

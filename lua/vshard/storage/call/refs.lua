@@ -2,6 +2,7 @@
 -- keeps its rows from being deleted.
 
 local buckets = require('vshard.storage.bucket.records')
+local driver = require('vshard.driver')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local state = require('vshard.storage.state')
@@ -48,6 +49,9 @@ end
 ---@return true?, vshard.Error?
 function refs.take(id, is_write)
     id = check_id(id)
+    if is_write and state.is_taking_over then
+        driver.finish(state.core:await_take_over())
+    end
     local refusal = refs.refusal(id, is_write)
     if refusal then
         return nil, refusal

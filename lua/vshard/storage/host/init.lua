@@ -1,12 +1,15 @@
 -- The storage as the protocols in src/storage reach it: one function for each method of `Host` in
 -- src/storage/host.rs, which says which of them may yield. They decide nothing.
 
+local buckets = require('vshard.storage.bucket.records')
 local driver = require('vshard.driver')
+local guard = require('vshard.storage.setup.guard')
 local network = require('vshard.cluster.network')
+local role = require('vshard.storage.setup.role')
 local schema = require('vshard.storage.setup.schema')
 local state = require('vshard.storage.state')
 
-local instance = { ensure_schema = schema.ensure }
+local instance = { ensure_schema = schema.ensure, publish = role.publish }
 
 ---@param name string
 ---@param id integer
@@ -21,9 +24,10 @@ function instance.may_wait()
     return not box.is_in_txn()
 end
 
----@param standing { takes_writes: boolean, is_draining: boolean }
-function instance.publish(standing)
-    state.takes_writes, state.is_draining = standing.takes_writes, standing.is_draining
+---@param ids integer[]
+function instance.withhold(ids)
+    buckets.withhold(ids)
+    guard()
 end
 
 ---@param id string

@@ -1,11 +1,25 @@
 -- `Host` on Tarantool's replication.
 
+local host = require('vshard.host')
 local members = require('vshard.storage.status.members')
+local native = require('vshard.native')
 local state = require('vshard.storage.state')
 
 local is_flowing = members.is_flowing
 
+-- Where Tarantool has no barrier, setting this option to the value that it has is one: it is a
+-- round trip to the log's thread, by the queue that writes take.
+local flush_log = box.ctl.wal_sync
+    or (package.loaded['box.internal'] or box.internal).cfg_set_checkpoint_wal_threshold
+
 local functions = {}
+
+---@param ticket integer
+function functions.flush_log(ticket)
+    host.spawn('vshard.flush_log', function()
+        native.complete(ticket, pcall(flush_log))
+    end)
+end
 
 ---@return integer
 function functions.number()
@@ -56,6 +70,20 @@ function functions.confirmations(id)
         vclocks[i] = is_flowing(entry.downstream) and (entry.downstream.vclock or {}) or box.NULL
     end
     return vclocks
+end
+
+---@param id string
+---@return 'flowing'|'absent'|'stopped'
+function functions.stream(id)
+    local instance, stream = state.replicaset.instances[id], 'absent'
+    for _, entry in ipairs(instance and candidates(instance) or {}) do
+        if is_flowing(entry.upstream) then
+            return 'flowing'
+        elseif entry.upstream and entry.upstream.status == 'stopped' then
+            stream = 'stopped'
+        end
+    end
+    return stream
 end
 
 return functions

@@ -21,7 +21,14 @@ local events = {
             state.core:reconcile()
         end
     end,
-    updated = function() end,
+    -- With the links open, a new master learns in one round trip what it has to wait for.
+    updated = function()
+        for _, instance in pairs(state.replicaset.instances) do
+            if instance ~= state.instance and instance.view.is_connected then
+                instance:connect()
+            end
+        end
+    end,
     is_needed = function(replicaset)
         return replicaset == state.replicaset or state.core:needs(replicaset.id)
     end,

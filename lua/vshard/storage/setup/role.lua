@@ -2,6 +2,8 @@
 -- or by answering their long polls, the user's triggers, and the services.
 
 local Service = require('vshard.service')
+local driver = require('vshard.driver')
+local guard = require('vshard.storage.setup.guard')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local schema = require('vshard.storage.setup.schema')
@@ -36,6 +38,9 @@ function role.run_triggers()
     end
     private.is_running_triggers = true
     while #private.backlog > 0 do
+        if #private.backlog == 1 and state.is_taking_over then
+            pcall(driver.finish, state.core:await_take_over())
+        end
         local triggers = private.triggers[table.remove(private.backlog, 1)]
         local ok, err = pcall(triggers.run, triggers)
         if not ok then
@@ -47,8 +52,22 @@ end
 
 local function broadcast()
     if box.broadcast and state.is_configured then
-        box.broadcast('vshard.role', { is_master = state.is_master, reign = state.reign })
+        box.broadcast('vshard.role', {
+            is_master = state.says_master,
+            is_taking_over = state.is_taking_over,
+            reign = state.reign,
+        })
     end
+end
+
+---Puts in force what the protocols have decided. Does not yield.
+---@param standing table See `Standing` in src/storage/host.rs.
+function role.publish(standing)
+    state.says_master, state.is_taking_over = standing.says_master, standing.is_taking_over
+    state.takes_writes, state.is_draining = standing.takes_writes, standing.is_draining
+    guard()
+    state.role_changed:broadcast()
+    broadcast()
 end
 
 ---Starts or stops every service, in order, after a change of the config or of the role.
@@ -69,11 +88,9 @@ function role.set(is_master)
     state.core:set_master(is_master)
     log.info('this instance %s', is_master and 'is master now' or 'is no longer master')
     table.insert(private.backlog, is_master)
-    state.role_changed:broadcast()
     if not is_master then
         return role.reconcile()
     end
-    broadcast()
     host.spawn('vshard.promotion', function()
         pcall(host.sleep, HEAD_START)
         role.reconcile()
@@ -98,23 +115,28 @@ end
 ---Answers once the role differs from the one that the caller knows.
 ---@param was_master boolean
 ---@param timeout number
+---@param was_taking_over? boolean
 ---@return 'changed'|'unchanged'|'full'
-function role.await_change(was_master, timeout)
+function role.await_change(was_master, timeout, was_taking_over)
+    local function is_as_known()
+        return state.says_master == was_master
+            and (was_taking_over == nil or state.is_taking_over == was_taking_over)
+    end
     role.refresh()
-    if state.is_master == was_master then
+    if is_as_known() then
         if private.parked + 1 > box.cfg.net_msg_max * PARKED_SHARE then
             return 'full'
         end
         local deadline = host.clock() + math.min(timeout, LONGEST_PARKING)
         private.parked = private.parked + 1
         pcall(function()
-            while state.is_master == was_master and host.clock() < deadline do
+            while is_as_known() and host.clock() < deadline do
                 state.role_changed:wait(deadline - host.clock())
             end
         end)
         private.parked = private.parked - 1
     end
-    return state.is_master == was_master and 'unchanged' or 'changed'
+    return is_as_known() and 'unchanged' or 'changed'
 end
 
 ---Sets, replaces, removes or lists triggers, as `box` does. A new one runs at once if the

@@ -150,6 +150,22 @@ local function check_services(condition, raise)
     end
 end
 
+---@param succession table See src/storage/role/missing.rs.
+---@param raise vshard.Raise
+local function check_succession(succession, raise)
+    for _, pair in ipairs(succession.lacks) do
+        raise(STATUS.RED, 'UNREPLICATED_WRITES', pair[1], pair[2])
+    end
+    if succession.late > 0 then
+        local text = '%d changes of another instance arrived after this one began to take writes'
+        raise(STATUS.RED, 'INSTANCES_DIVERGED', text:format(succession.late))
+    end
+    for _, pair in ipairs(members.conflicts()) do
+        local text = 'the changes of %s conflict with those here: %s'
+        raise(STATUS.RED, 'INSTANCES_DIVERGED', text:format(pair[1], pair[2]))
+    end
+end
+
 ---@param replicaset vshard.Replicaset
 ---@return table
 local function describe_replicaset(replicaset)
@@ -202,6 +218,7 @@ function info.full(opts)
     end
     local condition = state.core:condition()
     check_services(condition, raise)
+    check_succession(condition.succession, raise)
 
     result.bucket = {
         lock = own.options.lock or nil,

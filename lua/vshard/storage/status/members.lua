@@ -40,4 +40,19 @@ function members.stalled()
     return ids, following
 end
 
+---The instances whose changes Tarantool has refused as conflicting, each with its message.
+---@return [string, string][]
+function members.conflicts()
+    local conflicts = {}
+    for id, instance in pairs(state.replicaset.instances) do
+        local upstream = (members.entry(instance) or {}).upstream or {}
+        local message = upstream.status == 'stopped' and upstream.message or ''
+        if message:find('^Duplicate key') or message:find('^Split%-Brain') then
+            -- The rest may quote rows.
+            table.insert(conflicts, { id, (message:gsub(' with old tuple.*', '')) })
+        end
+    end
+    return conflicts
+end
+
 return members
