@@ -89,6 +89,8 @@ local KINDS = {
 
     [1029] = { 'REPLICA_IS_BEHIND', 'replica reason', 'Instance {1} cannot serve the call: {2}' },
     [1030] = { 'INVALID_TOKEN', 'reason', "The session's token cannot be used: {1}" },
+    [1031] = { 'POSITION_UNKNOWN', 'reason',
+        'The write has run, but the session may not see it: the master gave no position: {1}' },
 }
 
 local errors = {}

@@ -27,14 +27,20 @@ local native = require('vshard.native')
 ---@field prefers_master? boolean
 ---@field prefers_replica? boolean
 ---@field is_balanced? boolean
+---@field needs_reads? boolean No replica will do but one whose view has `has_reads`.
 ---@field attempt_timeout? number
+---@field send? vshard.Sender Makes each attempt, in place of a plain call.
 ---@field opts? vshard.CallOptions Present if they change how the reply is delivered.
 ---@field is_internal? boolean The function refuses by returning `nil, err`, as storages do.
 ---@field gives_up_on_dead? boolean It does not wait for an instance that is known to be down.
+---@field written? any The token of its session.
 ---@field attempts? integer
 ---@field tried? table<vshard.Instance, true>
 ---@field link? vshard.Link The one that carried the last attempt.
 ---@field outcome? string How that ended.
+
+---@alias vshard.Sender
+---| fun(link: vshard.Link, request: vshard.Request, timeout: number): vshard.Outcome, any
 
 local ACCESS_DENIED, NO_SUCH_PROC = 42, 33
 
@@ -43,6 +49,7 @@ local FAILURE_BY_REFUSAL = {
     WRONG_BUCKET = 'wrong_bucket',
     BUCKET_IS_LOCKED = 'wrong_bucket',
     TRANSFER_IS_IN_PROGRESS = 'wrong_bucket',
+    REPLICA_IS_BEHIND = 'behind',
 }
 
 -- Tuples and msgpack objects serve as arrays too.
@@ -78,6 +85,14 @@ local function delivery_options(opts)
         end
     end
     return call.is_special(copy) and copy or nil
+end
+
+---What a storage's refusal means for the next attempt: see `Failure` in src/routing/retry.rs.
+---@param err any
+---@return string
+function call.failure_of(err)
+    local name = errors.name_of(err)
+    return FAILURE_BY_REFUSAL[name] or name == 'STORAGE_IS_DISABLED' and 'unavailable' or 'other'
 end
 
 ---A request from a user's arguments. Raises an error if they are of the wrong types.
@@ -152,7 +167,9 @@ local function attempt(link, request)
     if request.attempt_timeout and not request.is_write then
         timeout = math.max(math.min(timeout, request.attempt_timeout), 0)
     end
-    if not opts then
+    if request.send then
+        return request.send(link, request, timeout)
+    elseif not opts then
         local bucket, is_write = request.bucket or 0, request.is_write == true
         return link:call(request.func, request.args, bucket, is_write, timeout)
     end
@@ -161,7 +178,7 @@ local function attempt(link, request)
         return 'future', future
     end
     if opts.on_push then
-        relay_pushes(future, opts, deadline)
+        link:guard(future, relay_pushes, opts, deadline)
     end
     link:wait_on(future, deadline)
     local outcome = future.outcome --[[@as vshard.Outcome]]
@@ -259,6 +276,7 @@ function call.perform(replicaset, request, link, outcome, value)
         end
         if not is_write then
             choice.pass_over(request, link.instance)
+            request.prefers_master = request.prefers_master or failure == 'behind'
         end
         if next_step == 'reroute' then
             return nil, err, pause

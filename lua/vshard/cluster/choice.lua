@@ -10,6 +10,16 @@ local CONNECT_SHARE = 0.25
 
 local NO_ONE = {}
 
+---@param reader vshard.Instance
+---@param request vshard.Request
+---@return boolean
+local function may_try(reader, request)
+    if request.needs_reads and not reader.view.has_reads and reader ~= reader.replicaset.master then
+        return false
+    end
+    return not (request.tried or NO_ONE)[reader] and reader:can_connect()
+end
+
 ---@param replicaset vshard.Replicaset
 ---@param request vshard.Request
 ---@return vshard.Instance?
@@ -28,17 +38,17 @@ local function pick_reader(replicaset, request)
         end
         local reader = readers[index]
         local is_wanted = not (request.prefers_replica and reader == master)
-        if is_wanted and not tried[reader] and reader:can_connect() then
+        if is_wanted and may_try(reader, request) then
             return reader
         end
     end
     for _, reader in ipairs(readers) do
-        if not tried[reader] and reader:can_connect() then
+        if may_try(reader, request) then
             return reader
         end
     end
     request.tried = nil
-    return readers[1]
+    return request.needs_reads and master or readers[1]
 end
 
 ---@param replicaset vshard.Replicaset

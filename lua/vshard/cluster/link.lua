@@ -4,7 +4,7 @@
 local host = require('vshard.host')
 local native = require('vshard.native')
 
-local wire, clock = host.wire, host.clock
+local wire, clock, cond_wait = host.wire, host.clock, host.cond().wait
 
 -- What `wire.flush` and `wire.fill` return, and what `wire.deliver` does: see src/bindings/link.rs.
 local BLOCKED, BROKEN = 1, 2
@@ -299,6 +299,19 @@ function Link:abandon(waiter, should_withdraw)
     end
 end
 
+---Runs `wait(waiter, ...)`. If that raises an error, as it does in a fiber that is cancelled, the
+---request is withdrawn.
+---@param waiter vshard.Waiter
+---@param wait function
+---@param ... any
+function Link:guard(waiter, wait, ...)
+    local ok, err = pcall(wait, waiter, ...)
+    if not ok then
+        self:abandon(waiter, true)
+        error(err, 0)
+    end
+end
+
 ---Makes a call and waits for its outcome. It leaves no garbage but the result.
 ---@param func string
 ---@param args any
@@ -317,7 +330,8 @@ function Link:call(func, args, bucket, is_write, timeout)
     local deadline = clock() + timeout
     self:start(waiter, func, args, bucket, is_write)
     if not waiter.outcome then
-        waiter.cond:wait(timeout)
+        -- If this fiber is cancelled, `wait_on` finds that out again.
+        pcall(cond_wait, waiter.cond, timeout)
         if not waiter.outcome then
             self:wait_on(waiter, deadline)
         end
@@ -332,14 +346,23 @@ function Link:call(func, args, bucket, is_write, timeout)
     return outcome, value
 end
 
----Waits out early wakeups, and gives the request up at the deadline.
+---@param waiter vshard.Waiter
+---@param deadline number
+local function await_outcome(waiter, deadline)
+    -- On old Tarantools a cancelled wait looks like any early wakeup.
+    host.check_cancelled()
+    while not waiter.outcome and clock() < deadline do
+        waiter.cond:wait(deadline - clock())
+        host.check_cancelled()
+    end
+end
+
+---Waits out early wakeups, and gives the request up at the deadline, or if this fiber is cancelled.
 ---@param waiter vshard.Waiter
 ---@param deadline number
 function Link:wait_on(waiter, deadline)
-    while not waiter.outcome and clock() < deadline do
-        -- On old Tarantools a cancelled wait looks like any early wakeup.
-        host.check_cancelled()
-        waiter.cond:wait(deadline - clock())
+    if not waiter.outcome then
+        self:guard(waiter, await_outcome, deadline)
     end
     if not waiter.outcome then
         self:abandon(waiter, true)

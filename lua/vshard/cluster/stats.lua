@@ -43,20 +43,38 @@ function stats.new()
     }
 end
 
+---@param seconds number
+---@return integer
+local function latency_index(seconds)
+    return min(ceil(log(max(seconds * (1 / FIRST_BOUND), 1), 2)), BOUND_COUNT) + 1
+end
+
 ---It reads the clock itself: its caller has just been woken, and may not be compiled.
 ---@param counters vshard.Stats
 ---@param started number
 ---@param has_failed? boolean
 function stats.count_call(counters, started, has_failed)
     local seconds = clock() - started
-    local index = min(ceil(log(max(seconds * (1 / FIRST_BOUND), 1), 2)), BOUND_COUNT) + 1
-    local latency = counters.latency
+    local index, latency = latency_index(seconds), counters.latency
     latency[index] = latency[index] + 1
     counters.calls = counters.calls + 1
     counters.latency_sum = counters.latency_sum + seconds
     if has_failed then
         counters.errors = counters.errors + 1
     end
+end
+
+---Like `count_call`, for calls that began and ended together.
+---@param counters vshard.Stats
+---@param started number
+---@param count integer
+---@param failed integer
+function stats.count_calls(counters, started, count, failed)
+    local seconds = clock() - started
+    local index = latency_index(seconds)
+    counters.latency[index] = counters.latency[index] + count
+    counters.calls, counters.errors = counters.calls + count, counters.errors + failed
+    counters.latency_sum = counters.latency_sum + seconds * count
 end
 
 return stats

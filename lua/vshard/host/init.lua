@@ -13,6 +13,7 @@
 ---@field clock fun(): number
 ---@field cond fun(): vshard.Cond
 ---@field spawn fun(name: string, fn: function, ...): any It starts once the caller waits.
+---@field cancel fun(fiber: any) Has a fiber raise an error in its wait, where that can be done.
 ---@field sleep fun(seconds: number)
 ---@field iowait fun(descriptor: integer, mode: 'R'|'W', timeout: number)
 ---@field check_cancelled fun()
@@ -21,6 +22,7 @@
 ---@field is_opaque? fun(value: table): boolean There, a table may stand for one value.
 ---@field log fun(level: 'info'|'warn'|'error', line: string)
 ---@field unpack function
+---@field new_array fun(size: integer): any[] An empty table, with room for that many.
 ---@field is_null fun(value: any): boolean
 ---@field lower fun(value: any): any A null as nil, and a 64-bit integer as a number.
 ---@field is_box_error fun(value: any): boolean

@@ -30,6 +30,13 @@ local host = {
 ---Nothing cancels a coroutine.
 function host.check_cancelled() end
 
+host.cancel = host.check_cancelled
+
+---@return any[]
+function host.new_array()
+    return {}
+end
+
 ---Only what went wrong is worth a line on a program's standard error.
 ---@param level 'info'|'warn'|'error'
 ---@param line string

@@ -8,6 +8,7 @@ local log = require('log')
 local msgpack = require('msgpack')
 local msgpackffi = require('msgpackffi')
 local native = require('vshard.native')
+local new_table = require('table.new')
 local version = require('vshard.compat.version')
 local wire = require('vshard.host.tarantool_wire')
 
@@ -39,6 +40,17 @@ function host.spawn(name, fn, ...)
     local spawned = fiber.new(fn, ...)
     spawned:name(name, TRUNCATE)
     return spawned
+end
+
+---@param spawned any It may have ended, which old versions take for an error.
+function host.cancel(spawned)
+    pcall(spawned.cancel, spawned)
+end
+
+---@param size integer
+---@return any[]
+function host.new_array(size)
+    return new_table(size, 0)
 end
 
 ---@param level 'info'|'warn'|'error'

@@ -8,7 +8,8 @@ local host = require('vshard.host')
 local info = require('vshard.router.info')
 local keys = require('vshard.router.keys')
 local log = require('vshard.log')
-local map_callrw = require('vshard.router.map')
+local many = require('vshard.router.many')
+local map = require('vshard.router.map')
 local parallel = require('vshard.parallel')
 
 local ROUTE_TIMEOUT = 2
@@ -17,7 +18,11 @@ local ROUTE_TIMEOUT = 2
 local guarded = {
     bootstrap = require('vshard.router.bootstrap'),
     buckets_info = info.buckets,
-    map_callrw = map_callrw,
+    callro_many = many.callro,
+    callrw_many = many.callrw,
+    map_callro = map.callro,
+    map_callrw = map.callrw,
+    session = require('vshard.router.session'),
 }
 
 ---@param router vshard.Router
@@ -109,7 +114,7 @@ function guarded.create_cluster_recovery_point(router, label, opts)
         error('Usage: router.create_cluster_recovery_point(label, opts)', 0)
     end
     local points, err, id =
-        map_callrw(router, call.SERVICE, { 'create_replicaset_recovery_point', label }, opts)
+        map.callrw(router, call.SERVICE, { 'create_replicaset_recovery_point', label }, opts)
     if err then
         err.replicaset = id
         return nil, err

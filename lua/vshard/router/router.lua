@@ -31,6 +31,7 @@ local NO_ROUTES = {}
 ---@field findings vshard.Findings
 ---@field is_enabled boolean
 ---@field write_refusal? string
+---@field sharing? table<string, vshard.Sharing> By the kind of map-reduce call.
 ---@field master_triggers function[]
 ---@field private master_events table[]
 ---@field private is_configuring? boolean

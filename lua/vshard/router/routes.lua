@@ -115,7 +115,6 @@ function Routes:search(bucket, search)
 end
 
 ---Why a search has not ended: the first replicaset that cannot be asked, if there is one.
----@private
 ---@param bucket integer
 ---@param is_write? boolean
 ---@return vshard.Error?
@@ -132,18 +131,29 @@ function Routes:obstacle(bucket, is_write)
     end
 end
 
+---The search for a bucket, which begins now unless one is under way.
+---@param bucket integer
+---@return vshard.Search
+function Routes:look_for(bucket)
+    local search = self.searches[bucket]
+    if not search then
+        search = { done = host.cond() }
+        self.searches[bucket] = search
+        host.spawn('vshard.locate', self.search, self, bucket, search)
+    end
+    return search
+end
+
 ---The bucket's replicaset, after one search at most. Callers of one bucket share the search.
 ---@param bucket integer
 ---@param deadline number
 ---@param is_write? boolean Chooses the error for a replicaset that is out of reach.
 ---@return vshard.Replicaset?, vshard.Error?
 function Routes:locate(bucket, deadline, is_write)
-    local search = self.searches[bucket]
-    if not search and not self.map[bucket] then
-        search = { done = host.cond() }
-        self.searches[bucket] = search
-        host.spawn('vshard.locate', self.search, self, bucket, search)
+    if self.map[bucket] then
+        return self.map[bucket] --[[@as vshard.Replicaset]]
     end
+    local search = self:look_for(bucket)
     while not self.map[bucket] do
         if search.is_over or host.clock() >= deadline then
             return nil, self:obstacle(bucket, is_write) or search.err or errors.timeout()

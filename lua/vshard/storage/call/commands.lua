@@ -21,7 +21,12 @@ local function serve(name, ...)
 end
 
 ---@type table<string, function>
-local commands = { report = report, role_wait = role.await_change }
+local commands = {
+    call_many = require('vshard.storage.call.many'),
+    report = report,
+    role_wait = role.await_change,
+    session_call = require('vshard.storage.call.session'),
+}
 
 for _, name in ipairs({
     'rebalancer_apply_routes',
@@ -76,21 +81,40 @@ function commands.bucket_recv(id, from, data, opts)
     return serve('bucket_recv', id, from, parts, opts)
 end
 
+---@param name string
+---@param args? any[]
+---@param mark? integer With `refusal`, what the beginning of the map gave.
+---@param refusal? vshard.Error
+---@return true?, any
+local function run_map(name, args, mark, refusal)
+    if refusal then
+        return nil, refusal
+    end
+    local ok, result = invoke(name, args)
+    local _
+    _, refusal = state.core:end_map(mark)
+    if refusal or not ok then
+        return nil, refusal or result
+    end
+    return true, result
+end
+
+---Uses a reference up.
 ---@param id any
 ---@param name string
 ---@param args? any[]
 ---@return true?, any
 function commands.storage_map(id, name, args)
-    local mark, refusal = state.core:begin_map(box.session.id(), id)
-    if refusal then
-        return nil, refusal
-    end
-    local ok, result = invoke(name, args)
-    refusal = select(2, state.core:end_map(mark))
-    if refusal or not ok then
-        return nil, refusal or result
-    end
-    return true, result
+    return run_map(name, args, state.core:begin_map(box.session.id(), id))
+end
+
+---Leaves the reference for more functions.
+---@param id integer
+---@param name string
+---@param args? any[]
+---@return true?, any
+function commands.storage_map_shared(id, name, args)
+    return run_map(name, args, state.core:join_map(box.session.id(), id))
 end
 
 ---@param label string
