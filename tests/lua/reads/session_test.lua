@@ -30,7 +30,8 @@ local function read(router, token, bucket, timeout)
     return (call(router, token, 'callre', bucket, 'app.read', { bucket }, timeout))
 end
 
--- A session for each bucket writes a row and reads it back at once, until `app.is_over` and that many reads.
+-- A session for each bucket writes a row and reads it back at once, until `app.is_over` and that
+-- many reads.
 local function start_sessions(router, least)
     router:exec(function(wanted)
         local tally = { reads = 0, by_replicas = 0, wrong = {} }
