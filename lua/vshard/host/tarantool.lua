@@ -86,9 +86,9 @@ jit.off(wrapped_to_64_bits)
 ---@param part any
 ---@return string
 function host.key_as_msgpack(part)
-    -- Old versions encode a number beyond 64 bits as an integer, which compiled code and the
+    -- Old versions encode a number from 2^64 up to 1e64 as an integer, which compiled code and the
     -- interpreter wrap differently. A key must have one bucket, so the interpreter decides.
-    if WRAPS_HUGE_NUMBERS and type(part) == 'number' and part >= 2 ^ 64 and part < math.huge then
+    if WRAPS_HUGE_NUMBERS and type(part) == 'number' and part >= 2 ^ 64 and part < 1e64 then
         return wrapped_to_64_bits(part)
     end
     return msgpackffi.encode(part)
