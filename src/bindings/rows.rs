@@ -141,6 +141,27 @@ impl BoxApi {
         Ok(())
     }
 
+    /// # Safety
+    /// The row was read from that space under its present schema.
+    unsafe fn append_key_of(&self, row: Array, space: u32, out: &mut Vec<u8>) -> Outcome<()> {
+        let (start, end) = row.ends();
+        // SAFETY: the row is one whole array with the key's fields, and the new tuple holds until
+        // the next call that could free it.
+        unsafe {
+            let tuple = (self.new_tuple)((self.default_format)(), start, end);
+            succeeded(!tuple.is_null())?;
+            self.append_key(tuple, space, out)
+        }
+    }
+
+    /// The tuple holds until the next call into `box`.
+    fn find(&self, space: u32, key: Array) -> Outcome<Option<Tuple>> {
+        let ((start, end), mut stored) = (key.ends(), null_mut());
+        // SAFETY: the key is one whole array.
+        succeeded(unsafe { (self.get)(space, 0, start, end, &mut stored) } == 0)?;
+        Ok((!stored.is_null()).then_some(stored))
+    }
+
     fn delete_key(&self, space: u32, key: Array) -> Outcome<()> {
         let (start, end) = key.ends();
         // SAFETY: the key is one whole array.
@@ -373,17 +394,13 @@ fn delete_rows(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
     let (mut key, mut scratch) = (Vec::new(), Vec::new());
     while !rest.is_empty() {
         let row = Array::take(&mut rest)?;
-        let ((start, end), mut stored) = (row.ends(), null_mut());
         key.clear();
-        // SAFETY: the row is one whole array that was read from this space under its present
-        // schema, and each tuple is used before the next call that could free it.
+        // SAFETY: the row was read from this space under its present schema, and the tuple is
+        // used before the next call that could free it.
         let is_there = unsafe {
-            let tuple = (api.new_tuple)((api.default_format)(), start, end);
-            succeeded(!tuple.is_null())?;
-            api.append_key(tuple, space, &mut key)?;
-            let (start, end) = Array(&key).ends();
-            succeeded((api.get)(space, 0, start, end, &mut stored) == 0)?;
-            !stored.is_null() && api.is_row(stored, row, &mut scratch)?
+            api.append_key_of(row, space, &mut key)?;
+            let stored = api.find(space, Array(&key))?;
+            stored.map_or(Ok(false), |stored| api.is_row(stored, row, &mut scratch))?
         };
         if is_there {
             api.delete_key(space, Array(&key))?;
@@ -391,6 +408,34 @@ fn delete_rows(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
         }
     }
     Ok(vec![Answer::Number(rows)])
+}
+
+/// `(space, rows) -> their primary keys`
+fn keys(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    let (space, mut rest, mut keys) = (args.number(1), args.bytes(2), Vec::new());
+    while !rest.is_empty() {
+        // SAFETY: the rows were read from this space under its present schema.
+        unsafe { api.append_key_of(Array::take(&mut rest)?, space, &mut keys)? };
+    }
+    Ok(vec![Answer::Bytes(keys)])
+}
+
+/// `(space, keys, offset) -> the next offset[, the row with the key at this one]`. A row whose key
+/// is equal but spelt otherwise, as under a collation, is left to that spelling.
+fn get(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    let (space, keys) = (args.number(1), args.bytes(2));
+    let mut rest = keys.get(args.number(3) as usize..).unwrap_or_default();
+    let (key, mut spelling, mut row) = (Array::take(&mut rest)?, Vec::new(), Vec::new());
+    let mut answers = vec![Answer::Large((keys.len() - rest.len()) as u64)];
+    if let Some(tuple) = api.find(space, key)? {
+        // SAFETY: the tuple has just been read from that space.
+        unsafe {
+            api.append_row(tuple, &mut row)?;
+            api.append_key(tuple, space, &mut spelling)?;
+        }
+        answers.extend((spelling == key.0).then_some(Answer::Bytes(row)));
+    }
+    Ok(answers)
 }
 
 pub fn export(exports: &Exports) -> mlua::Result<()> {
@@ -405,6 +450,6 @@ pub fn export(exports: &Exports) -> mlua::Result<()> {
             table.set(stringify!($name), unsafe { exports.lua.create_c_function(function)? })?;
         })*};
     }
-    bare!(open, close, read, skip, weigh, insert, delete, delete_rows);
+    bare!(open, close, read, skip, weigh, insert, delete, delete_rows, keys, get);
     exports.table.set("rows", table)
 }

@@ -1,31 +1,70 @@
 //! The collector: deletes the rows and the records of buckets that have left. A `sent` bucket is
-//! kept until its new owner is known to have it on every replica, and no call here is reading it.
+//! kept until its new owner is known to have it, and no call here is reading it.
+//!
+//! An emptied record stays until every replica has it. An instance that is gone may bring more of
+//! the bucket's rows when it returns, or as a master may have written that record itself.
+
+use std::cell::{LazyCell, RefCell};
+use std::collections::BTreeMap;
 
 use super::error::refusal;
 use super::host::{Change, FOREVER, Host, Time};
 use super::replicas::Pacer;
 use super::role::Reign;
 use super::service::{Next, Service};
+use super::survivors::Reach;
 use super::wait::Wait;
 use super::{Result, Storage};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 
 const REPLICA_TIME: Time = 10.0;
+/// Replicas that need longer for a `garbage` record are asked again later.
+const RECORD_TIME: Time = 1.0;
 /// Records that are deleted in one transaction.
 const BATCH: usize = 100;
 
 pub struct Collector {
     pub service: Service,
+    /// Garbage with no rows. An heir's holds only while `foreign_changes` stays as noted.
+    emptied: RefCell<BTreeMap<BucketId, Option<u64>>>,
 }
 
 impl Default for Collector {
     fn default() -> Self {
-        Self { service: Service::new("gc") }
+        Self { service: Service::new("gc"), emptied: RefCell::default() }
+    }
+}
+
+impl Collector {
+    pub fn note_change(&self, id: BucketId) {
+        self.emptied.borrow_mut().remove(&id);
+    }
+
+    pub fn forget(&self) {
+        self.emptied.take();
     }
 }
 
 impl<H: Host> Storage<H> {
+    /// The garbage buckets that have no rows, in order.
+    fn emptied(&self) -> Vec<BucketId> {
+        let (emptied, now) =
+            (self.collector.emptied.borrow(), LazyCell::new(|| self.foreign_changes()));
+        emptied.iter().filter(|(_, at)| at.is_none_or(|at| at == *now)).map(|(id, _)| *id).collect()
+    }
+
+    /// Whether these many garbage records all have no rows.
+    pub(super) fn is_emptied(&self, garbage: u32) -> bool {
+        garbage == 0 || garbage as usize == self.emptied().len()
+    }
+
+    /// Grows when rows of an emptied bucket may have arrived.
+    pub(super) fn strays(&self) -> u64 {
+        let is_provisional = self.collector.emptied.borrow().values().any(Option::is_some);
+        if is_provisional { self.foreign_changes() } else { 0 }
+    }
+
     /// Makes garbage of the sent buckets that nobody needs. Returns why another must wait.
     async fn give_up_sent(&self, reign: Reign) -> Result<Option<String>> {
         let (decisions, mut problem) = self.decide(&self.host.list(Status::Sent, usize::MAX)).await;
@@ -58,39 +97,57 @@ impl<H: Host> Storage<H> {
         let mut eraser = self.host.open_eraser(id).await?;
         loop {
             check()?;
-            if self.write_rows(self.host.erase_rows(&mut eraser)).await? {
+            if self.write(self.host.erase_rows(&mut eraser)).await? {
                 return Ok(());
             }
             self.pace(pacer).await;
         }
     }
 
-    /// Returns why a bucket could not be deleted, if one could not.
+    /// Returns why a bucket could not be emptied, if one could not.
+    async fn empty_garbage(&self, reign: Reign, ids: &[BucketId], pacer: &Pacer) -> Option<String> {
+        let (mut problem, emptied) = (None, self.emptied());
+        for &id in ids.iter().filter(|id| emptied.binary_search(id).is_err() && !self.is_busy(**id))
+        {
+            let check = || {
+                self.check_custody(reign)?;
+                let is_garbage = self.status(id) == Some(Status::Garbage);
+                is_garbage
+                    .then_some(())
+                    .ok_or_else(|| refusal!(WrongBucket, id, "it is no longer garbage"))
+            };
+            let mark = (!self.is_caught_up()).then(|| self.foreign_changes());
+            match self.erase(id, pacer, check).await.and_then(|()| check()) {
+                Ok(()) => _ = self.collector.emptied.borrow_mut().insert(id, mark),
+                Err(error) => _ = problem.get_or_insert_with(|| self.host.describe(&error)),
+            }
+            self.turns.changed.announce();
+        }
+        problem
+    }
+
+    /// Returns why a bucket could not be emptied, if one could not.
     async fn delete_garbage(&self, reign: Reign) -> Result<Option<String>> {
         let (pacer, mut problem) = (Pacer::default(), None);
-        let is_garbage = |id| self.status(id) == Some(Status::Garbage);
-        for batch in self.host.list(Status::Garbage, usize::MAX).chunks(BATCH) {
-            let mut emptied = Vec::new();
-            for &id in batch.iter().filter(|&&id| !self.is_busy(id)) {
-                let check = || {
-                    self.check_authority(reign)?;
-                    let refusal = || refusal!(WrongBucket, id, "it is no longer garbage");
-                    is_garbage(id).then_some(()).ok_or_else(refusal)
-                };
-                match self.erase(id, &pacer, check).await {
-                    Ok(()) => emptied.push(id),
-                    Err(error) => _ = problem.get_or_insert_with(|| self.host.describe(&error)),
-                }
+        let garbage = self.host.list(Status::Garbage, usize::MAX);
+        // Asked before the rows go, since replicas take a while over many deletions.
+        let is_everywhere = !garbage.is_empty()
+            && self.is_caught_up()
+            && self.reach(self.host.after(RECORD_TIME)).await == Reach::All;
+        for batch in garbage.chunks(BATCH) {
+            problem = problem.or(self.empty_garbage(reign, batch, &pacer).await);
+            if is_everywhere {
+                let emptied = self.emptied();
+                let ids = batch.iter().filter(|id| emptied.binary_search(id).is_ok());
+                self.change(reign, ids.map(|&id| Change::Delete { id }).collect()).await?;
             }
-            let deletions = emptied.into_iter().filter(|&id| is_garbage(id));
-            self.change(reign, deletions.map(|id| Change::Delete { id }).collect()).await?;
         }
         Ok(problem)
     }
 
     pub(super) async fn collector_step(&self) -> Next {
         let has_work = || self.has_any(|status| matches!(status, Status::Sent | Status::Garbage));
-        let Some(reign) = self.authority().ok().filter(|_| has_work()) else {
+        let Some(reign) = self.custody().ok().filter(|_| has_work()) else {
             return Next::after(FOREVER);
         };
         self.collector.service.set_activity("collecting");

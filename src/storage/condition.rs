@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::host::{Host, Time};
 use super::rebalancer::Progress;
 use super::service::{Service, ServiceInfo};
-use super::transfer::Volume;
+use super::transfer::{LargeTransfer, Pauses, Volume};
 use super::{Storage, Succession};
 use crate::config::InstanceId;
 use crate::rebalancer::balance::Counts;
@@ -27,6 +27,8 @@ pub struct Condition {
     pub rebalancer: Option<RebalancerCondition>,
     pub sender: Option<Progress>,
     pub services: BTreeMap<&'static str, ServiceInfo>,
+    pub large_transfers: Vec<LargeTransfer>,
+    pub pauses: Pauses,
     pub sent: Volume,
     pub received: Volume,
 }
@@ -59,6 +61,8 @@ impl<H: Host> Storage<H> {
             }),
             sender: self.sender_progress(),
             services: services.map(|info| (info.name, info)).collect(),
+            large_transfers: self.outgoing.large(),
+            pauses: self.outgoing.pauses.get(),
             sent: self.outgoing.totals.get(),
             received: self.intakes.totals.get(),
         }

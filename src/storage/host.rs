@@ -138,11 +138,25 @@ pub enum Stream {
     Stopped,
 }
 
+/// The standing of an elected leader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub struct Election {
+    pub term: u64,
+    /// A change that so many instances have, the leader among them, is on every later leader.
+    pub quorum: usize,
+}
+
 #[allow(async_fn_in_trait)]
 pub trait Host: Network {
-    /// Dropping either one closes it.
+    /// Dropping one of these closes it.
     type Reader;
     type Eraser;
+    type Watcher;
+
+    /// A bucket with no more rows than this is locked while it is copied.
+    const SMALL_ROWS: u64 = 2000;
+    /// The limit of a live copy's backlog.
+    const MOST_CHANGED_KEYS: usize = 1_000_000;
 
     /// Runs a task in a fiber of its own, from the next yield on.
     fn spawn(&self, name: &'static str, task: Task);
@@ -187,6 +201,20 @@ pub trait Host: Network {
     /// Deletes some rows in one transaction. True once none is left.
     async fn erase_rows(&self, eraser: &mut Self::Eraser) -> Result<bool>;
 
+    /// Has `note_row` told of each statement on the bucket's rows from now on, and
+    /// `end_transaction` of its end. `None` if a space's rows cannot be replaced one by one.
+    fn watch(&self, id: BucketId) -> Option<Self::Watcher>;
+    /// Some transaction, on any space, has written what is not visible yet.
+    fn has_open_transactions(&self) -> bool;
+    /// Changes when a space is created, altered, truncated or dropped.
+    fn schema_mark(&self) -> u64;
+    /// The primary keys of rows that were read under the present schema, one after another.
+    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Rows>;
+    /// A chunk of the bucket's rows that have the first few keys, and how many keys those were.
+    async fn read_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result<(usize, Chunk)>;
+    /// Deletes the bucket's rows that have those keys, in one transaction.
+    async fn erase_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result;
+
     /// The first few readable buckets with a higher id than `after`, in order.
     fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId>;
     async fn weigh(&self, ids: &[BucketId], what: Weighing) -> Result<Vec<Size>>;
@@ -206,5 +234,9 @@ pub trait Host: Network {
     /// What each member that may be this instance has confirmed; `None` for one that does not
     /// receive changes from here. An instance that is no member cannot become master as it is.
     fn confirmations(&self, instance: &InstanceId) -> Vec<Option<Vclock>>;
+    /// The election term, where the unconfirmed changes of a deposed leader never apply.
+    fn term(&self) -> Option<u64>;
+    /// Present there on the leader.
+    fn election(&self) -> Option<Election>;
     async fn set_read_only(&self, is_read_only: bool) -> Result;
 }

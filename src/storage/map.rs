@@ -67,7 +67,9 @@ impl<H: Host> Storage<H> {
             (None, standing) if !self.is_master() && !standing.is_draining => Ok(()),
             _ => Err(self.not_master()),
         };
-        if !options.is_some_and(|options| options.is_read) {
+        if options.is_some_and(|options| options.is_read) {
+            self.check_lease(timeout / 2.0).await?;
+        } else {
             self.await_take_over().await;
         }
         check_role()?;
@@ -108,7 +110,7 @@ impl<H: Host> Storage<H> {
         if !self.take_reference(session, id, timeout, options).await? {
             return Ok(Granted::No(false));
         }
-        let (count, would_share) = (self.host.count(None), options.is_some_and(|o| o.would_share));
+        let (count, would_share) = (self.served(), options.is_some_and(|o| o.would_share));
         if would_share && self.is_quiet() && !self.standing().is_draining {
             return Ok(Granted::Shared { shared: count });
         }

@@ -10,6 +10,7 @@ mod collector;
 mod condition;
 mod error;
 pub mod host;
+mod lease;
 pub mod map;
 pub mod peers;
 mod place;
@@ -22,6 +23,7 @@ mod role;
 mod room;
 mod service;
 mod sizes;
+mod survivors;
 pub mod transfer;
 pub mod turns;
 mod vclock;
@@ -51,6 +53,8 @@ pub struct Storage<H> {
     /// Announces a change of the role or of `_bucket`, and the end of what others wait for.
     changed: wait::Signal,
     role: role::Role,
+    survivors: survivors::Survivors,
+    leases: lease::Leases,
     records: records::Records,
     turns: turns::Turns,
     reads: reads::Reads,
@@ -75,6 +79,8 @@ impl<H: Host> Storage<H> {
             started_at: Cell::new(0.0),
             changed: Default::default(),
             role: Default::default(),
+            survivors: Default::default(),
+            leases: Default::default(),
             records: Default::default(),
             turns: Default::default(),
             reads: Default::default(),
@@ -98,7 +104,14 @@ impl<H: Host> Storage<H> {
 
     /// The host goes on with `reconcile`.
     pub fn configure(&self, place: Place) {
-        self.place.replace(Rc::new(place));
+        let old = self.place.replace(Rc::new(place));
+        let new = self.place();
+        let (old, new) = (&old.own().instances, &new.own().instances);
+        if !old.keys().eq(new.keys()) {
+            self.recovery.forget();
+            self.survivors
+                .set_ours(self.survivors.are_ours() && new.keys().all(|id| old.contains_key(id)));
+        }
         self.mover.start_afresh();
         self.void_plan();
         self.turns.changed.announce();
@@ -120,6 +133,9 @@ impl<H: Host> Storage<H> {
     /// Gives up what an earlier reign had under way.
     fn drop_work(&self) {
         self.intakes.end(None);
+        self.recovery.forget();
+        self.collector.forget();
+        self.leases.begin_reign(self.host.now());
         self.mover.start_afresh();
     }
 
@@ -127,6 +143,7 @@ impl<H: Host> Storage<H> {
     pub fn end_session(&self, session: Session) {
         self.intakes.end(Some(session));
         self.turns.end_session(session);
+        self.survivors.end_session(session, self.host.now());
     }
 
     fn services(&self) -> [&Service; 5] {

@@ -38,6 +38,14 @@ impl<H: Host> Storage<H> {
         Ok(())
     }
 
+    /// With elections, a transfer waits only for a quorum and for the holders of leases.
+    pub(super) async fn check_lease(&self, patience: Time) -> Result {
+        if self.await_lease(patience).await {
+            return Ok(());
+        }
+        Err(self.behind("it has not heard from a leader lately"))
+    }
+
     fn is_far_behind(&self) -> bool {
         self.reads.missed.borrow().as_ref().is_some_and(|(position, at)| {
             self.host.now() < at + GIVE_UP_TIME && !self.host.vclock().covers(position)
@@ -64,6 +72,7 @@ impl<H: Host> Storage<H> {
     pub async fn admit_read(&self, id: BucketId, position: &Vclock, patience: Time) -> Result {
         self.check_waited_for()?;
         self.await_session(position, patience).await?;
+        self.check_lease(patience).await?;
         match self.status(id) {
             Some(status) if status.is_writable() && !self.host.is_pending(Some(id)) => Ok(()),
             // Its own transfer has locked the bucket, and has yet to tell the destination.

@@ -26,8 +26,8 @@ pub struct Records {
     pub(super) version: Cell<u64>,
     /// Grows with each step of a transfer that arrives by replication.
     pub(super) foreign_moves: Cell<u64>,
-    /// Transactions that store or delete a bucket's rows, and have not ended.
-    pub(super) row_writes: Cell<u32>,
+    /// The protocols' transactions that have not ended.
+    pub(super) writes: Cell<u32>,
 }
 
 impl<H: Host> Storage<H> {
@@ -60,6 +60,14 @@ impl<H: Host> Storage<H> {
         if is_replicated && !(is_writable(old) && is_writable(new)) {
             records.foreign_moves.update(|moves| moves + 1);
         }
+        let step = (old.map(|record| record.status), new.map(|record| record.status));
+        if is_replicated
+            && matches!(step, (_, Some(Status::Readonly)) | (None, Some(Status::Receiving)))
+        {
+            self.survivors.note_foreign_transfer(self.host.now());
+        }
+        self.recovery.note_change(id);
+        self.collector.note_change(id);
         // A record that names no peer was dropped by force: its generation is no transfer's.
         if let (Some(old), None) = (old.filter(|old| old.destination.is_some()), new) {
             self.forget_old_deletions();
@@ -167,10 +175,11 @@ impl<H: Host> Storage<H> {
         Ok(changes)
     }
 
-    /// One transaction, if this instance has had the authority ever since `reign` began.
+    /// One transaction, if this instance has been master all through `reign`. Whoever needs more
+    /// than an heir's custody has checked for authority, which lasts as long as the reign.
     pub(super) async fn change(&self, reign: Reign, changes: Vec<Change>) -> Result {
-        self.check_authority(reign)?;
-        if changes.is_empty() { Ok(()) } else { self.host.commit(changes).await }
+        self.check_custody(reign)?;
+        if changes.is_empty() { Ok(()) } else { self.write(self.host.commit(changes)).await }
     }
 
     pub(super) async fn turn(
@@ -180,19 +189,42 @@ impl<H: Host> Storage<H> {
         goal: Status,
         peer: Option<&ReplicasetId>,
     ) -> Result {
-        self.check_authority(reign)?;
+        self.check_custody(reign)?;
         self.change(reign, self.path(ids, goal, peer)?).await
     }
 
-    /// Counts a transaction on a bucket's rows while it runs.
-    pub(super) async fn write_rows<T>(&self, transaction: impl Future<Output = T>) -> T {
-        let count = &self.records.row_writes;
+    /// Like `change`, for the step of a transfer that `check_untouched` then guards.
+    pub(super) async fn stake(
+        &self,
+        reign: Reign,
+        ids: &[BucketId],
+        changes: Vec<Change>,
+    ) -> Result {
+        let foreign_moves = self.records.foreign_moves.get();
+        self.change(reign, changes).await?;
+        let is_alone = reign == self.reign() && foreign_moves == self.records.foreign_moves.get();
+        self.recovery.set_own(ids, is_alone);
+        Ok(())
+    }
+
+    /// Counts a transaction while it runs.
+    pub(super) async fn write<T>(&self, transaction: impl Future<Output = T>) -> T {
+        let count = &self.records.writes;
         count.update(|count| count + 1);
         let _end = Finally(|| {
             count.update(|count| count - 1);
             self.changed.announce();
         });
         transaction.await
+    }
+
+    /// Fails unless the records are as this reign's transfer left them. After a wait for the
+    /// replicas, that shows that no heir has settled the transfer meanwhile.
+    pub(super) fn check_untouched(&self, reign: Reign, ids: &[BucketId]) -> Result {
+        self.check_authority(reign)?;
+        let is_touched = |&&id: &&BucketId| !self.recovery.is_own(id);
+        let reason = "its record or its replicaset has changed meanwhile";
+        ids.iter().find(is_touched).map_or(Ok(()), |&id| Err(refusal!(WrongBucket, id, reason)))
     }
 
     /// Waits for the writes to locked buckets to end. Returns the buckets that still have some.

@@ -4,10 +4,12 @@
 use std::collections::BTreeSet;
 use std::pin::pin;
 
+use futures_util::StreamExt;
 use futures_util::future::{join_all, select};
+use futures_util::stream::FuturesUnordered;
 
 use super::error::refusal;
-use super::host::{Host, Kind, Link, Time};
+use super::host::{Election, Host, Kind, Link, Time};
 use super::peers::Peers;
 use super::wait::Wait;
 use super::wire::{
@@ -52,6 +54,13 @@ impl<H: Host> Storage<H> {
         ids.filter(|id| **id != place.instance && !self.host.is_anonymous(id)).cloned().collect()
     }
 
+    async fn link_to(&self, instance: &InstanceId, deadline: Time) -> Result<H::Link> {
+        let connect_by = deadline.min(self.host.after(CONNECT_TIME));
+        let link = self.host.link(&self.place().replicaset, Some(instance), connect_by).await?;
+        self.survivors.set_ours(self.survivors.are_ours() && link.kind() == Some(Kind::Ours));
+        Ok(link)
+    }
+
     /// Runs `job` on a link to each of the instances at once.
     async fn on_each<T>(
         &self,
@@ -59,10 +68,12 @@ impl<H: Host> Storage<H> {
         deadline: Time,
         job: impl AsyncFn(&H::Link) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let (place, connect_by) = (self.place(), deadline.min(self.host.after(CONNECT_TIME)));
-        let on_one =
-            async |id| job(&self.host.link(&place.replicaset, Some(id), connect_by).await?).await;
-        join_all(instances.iter().map(on_one)).await.into_iter().collect()
+        let links = join_all(instances.iter().map(|id| self.link_to(id, deadline))).await;
+        let links = links.into_iter().collect::<Result<Vec<_>>>()?;
+        if instances == self.others() {
+            self.survivors.set_ours(links.iter().all(|link| link.kind() == Some(Kind::Ours)));
+        }
+        join_all(links.iter().map(|link| job(link))).await.into_iter().collect()
     }
 
     /// Waits until this instance has reached a position.
@@ -78,11 +89,15 @@ impl<H: Host> Storage<H> {
 
     /// A replica's side of the wait: answers with its own position.
     pub(super) async fn answer_wait(&self, wanted: Vclock, master: u32, timeout: Time) -> Progress {
-        let is_following = self.host.is_following(master);
+        let (host, deadline) = (&self.host, self.host.after(timeout.min(ROUND_TIME)));
+        let is_following = host.is_following(master);
         if is_following {
-            self.await_own(&wanted, self.host.after(timeout.min(ROUND_TIME))).await;
+            self.await_own(&wanted, deadline).await;
         }
-        Progress { vclock: is_following.then(|| self.host.vclock()), is_master: self.is_master() }
+        // What it began to write as master is not in its position yet.
+        let is_final = host.until(&self.changed, deadline, || self.records.writes.get() == 0).await;
+        let vclock = (is_following && is_final).then(|| host.vclock());
+        Progress { vclock, is_master: self.is_master(), term: host.term() }
     }
 
     /// What an instance has confirmed of `wanted`, or `None` if it receives nothing from here.
@@ -92,34 +107,59 @@ impl<H: Host> Storage<H> {
         lagging.unwrap_or_else(|| Some(wanted.clone()))
     }
 
-    /// A replica's position, after a short wait for `wanted`. `None` if it is not replicating.
+    /// A replica's position, after a short wait for `wanted`.
     async fn position_of(
         &self,
         link: &H::Link,
         wanted: &Vclock,
         deadline: Time,
-    ) -> Result<Option<Vclock>> {
+    ) -> Result<Progress> {
         let host = &self.host;
         if link.kind() != Some(Kind::Ours) {
             host.progress(deadline.min(host.after(RESUME_PAUSE))).await;
-            return Ok(self.confirmed(&link.instance(), wanted));
+            return Ok(Progress {
+                vclock: self.confirmed(&link.instance(), wanted),
+                ..Progress::default()
+            });
         }
         let answer_by = deadline.min(host.after(STALL_TIME));
-        let timeout = (answer_by - host.now()) / 2.0;
-        let question = ReplicaWait { wanted: wanted.clone(), master: host.number(), timeout };
+        let question = ReplicaWait {
+            wanted: wanted.clone(),
+            master: host.number(),
+            timeout: (answer_by - host.now()) / 2.0,
+            are_ours: Some(self.survivors.are_ours()),
+        };
         let answer = host.ask(link, answer_by, question).await?;
         if answer.is_master {
             return Err(blame(link, "it says that it is master too"));
         }
-        Ok(answer.vclock)
+        Ok(answer)
     }
 
-    async fn await_replica(&self, link: &H::Link, wanted: &Vclock, deadline: Time) -> Result {
+    /// Waits until this instance has what a replica has. It may have been master meanwhile.
+    async fn await_changes_of(&self, link: &H::Link, theirs: &Vclock, deadline: Time) -> Result {
+        if self.await_own(theirs, deadline.min(self.host.after(STALL_TIME))).await {
+            return Ok(());
+        }
+        Err(blame(link, "it has changes that this instance does not receive"))
+    }
+
+    /// Waits until the replica has `wanted`, and this instance all that the replica has. Returns
+    /// the replica's election term.
+    async fn await_replica(
+        &self,
+        link: &H::Link,
+        wanted: &Vclock,
+        deadline: Time,
+    ) -> Result<Option<u64>> {
         let host = &self.host;
         let (mut progress, mut progressed_at) = (None, host.now());
         loop {
-            match self.position_of(link, wanted, deadline).await? {
-                Some(position) if position.covers(wanted) => return Ok(()),
+            let Progress { vclock, term, .. } = self.position_of(link, wanted, deadline).await?;
+            match vclock {
+                Some(position) if position.covers(wanted) => {
+                    return self.await_changes_of(link, &position, deadline).await.map(|()| term);
+                }
                 Some(position) if Some(position.sum()) != progress => {
                     (progress, progressed_at) = (Some(position.sum()), host.now());
                 }
@@ -135,9 +175,10 @@ impl<H: Host> Storage<H> {
         }
     }
 
-    /// Waits until every replica has all that this instance has now, and then runs `job` for it.
-    async fn await_replicas_and<T>(
+    /// Waits until each instance has all that this one has now, and then runs `job` for it.
+    pub(super) async fn await_each<T>(
         &self,
+        instances: &[InstanceId],
         deadline: Time,
         job: impl AsyncFn(&H::Link) -> Result<T>,
     ) -> Result<Vec<T>> {
@@ -146,11 +187,51 @@ impl<H: Host> Storage<H> {
             self.await_replica(link, &wanted, deadline).await?;
             job(link).await
         };
-        self.on_each(&self.others(), deadline, job).await
+        self.on_each(instances, deadline, job).await
     }
 
+    /// The same, until a quorum has passed. An instance in a later term may have voted before it
+    /// had the changes, and does not count.
+    async fn await_quorum(
+        &self,
+        election: Election,
+        deadline: Time,
+        job: impl AsyncFn(&H::Link) -> Result,
+    ) -> Result {
+        let (wanted, others) = (self.host.vclock(), self.others());
+        let hear = async |id| {
+            let link = self.link_to(id, deadline).await?;
+            let term = self.await_replica(&link, &wanted, deadline).await?;
+            job(&link).await.map(|()| term)
+        };
+        let mut answers: FuturesUnordered<_> = others.iter().map(hear).collect();
+        let (mut votes, mut failure) = (1, None);
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(term) => votes += usize::from(term == Some(election.term)),
+                Err(error) => _ = failure.get_or_insert(error),
+            }
+            if votes >= election.quorum {
+                return Ok(());
+            }
+        }
+        failure.map_or(Ok(()), Err)
+    }
+
+    async fn await_replicas_and(
+        &self,
+        deadline: Time,
+        job: impl AsyncFn(&H::Link) -> Result,
+    ) -> Result {
+        match self.host.election() {
+            Some(election) => self.await_quorum(election, deadline, job).await,
+            None => self.await_each(&self.others(), deadline, job).await.map(drop),
+        }
+    }
+
+    /// Waits until whichever instance becomes master next has all that this one has now.
     pub(super) async fn await_replicas(&self, deadline: Time) -> Result {
-        self.await_replicas_and(deadline, async |_| Ok(())).await.map(drop)
+        Box::pin(self.await_replicas_and(deadline, async |_| Ok(()))).await
     }
 
     /// Gives the replicas that are within reach the time to get to `wanted`.
@@ -199,12 +280,9 @@ impl<H: Host> Storage<H> {
                 Some(position) => position,
                 None => host.ask(link, answer_by, Checkpoint { timeout: 0.0 }).await?,
             };
-            if !self.await_own(&theirs.vclock, answer_by).await {
-                return Err(blame(link, "it has changes that this instance does not receive"));
-            }
-            Ok(())
+            self.await_changes_of(link, &theirs.vclock, answer_by).await
         };
-        self.await_replicas_and(deadline, settle).await.map(drop)
+        self.await_replicas_and(deadline, settle).await
     }
 
     /// Those of the buckets that are not given up here yet, or that calls are still reading.
@@ -227,7 +305,8 @@ impl<H: Host> Storage<H> {
         let ask = async |link: &H::Link| {
             self.host.ask(link, deadline, BucketTestGc { ids: ids.to_vec() }).await
         };
-        let answers = self.await_replicas_and(deadline, ask).await?;
+        let (present, _) = self.roll_call().await;
+        let answers = self.await_each(&present, deadline, ask).await?;
         Ok(answers.into_iter().flat_map(|answer| answer.bids_not_ok).collect())
     }
 

@@ -135,6 +135,10 @@ impl Service {
             let wait = if self.is_due.get() { 0.0 } else { pause.unwrap_or(backoff) };
             backoff = pause.map_or((backoff * 2.0).min(LONGEST_BACKOFF), |_| FIRST_BACKOFF);
             host.by(host.after(wait), self.woken.next()).await;
+            // After news, the peers that it waits for are about to act too.
+            if self.is_due.get() {
+                backoff = FIRST_BACKOFF;
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Map-reduce calls and transfers take turns on a storage, by upstream vshard's scheme: while
 //! both kinds wait, each goes as many times in a row as its quota says. A map-reduce reference
-//! also needs every bucket here to be writable, or the function would meet rows that another
+//! also needs every bucket with rows here to be writable, or the function would meet rows that another
 //! replicaset owns.
 
 use std::cell::{Cell, RefCell};
@@ -12,6 +12,7 @@ use super::error::refusal;
 use super::host::{Host, Session, Time};
 use super::wait::{Finally, Signal, Wait};
 use super::{Result, Storage};
+use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
 
 /// References that their routers have forgotten are looked for this often.
@@ -49,7 +50,7 @@ struct Side {
 
 struct Reference {
     expires_at: Time,
-    /// `Records::foreign_moves` when it was granted.
+    /// `foreign_moves` when it was granted.
     foreign_moves: u64,
 }
 
@@ -61,8 +62,8 @@ pub struct Turns {
     sessions: RefCell<BTreeMap<Session, BTreeMap<ReferenceId, Reference>>>,
     pub(super) changed: Signal,
     swept_at: Cell<Time>,
-    /// Whether every bucket was writable, at that version of `_bucket`.
-    settled: Cell<Option<(u64, bool)>>,
+    /// At that version of `_bucket`: how many buckets were garbage, if all others were writable.
+    settled: Cell<Option<(u64, Option<u32>)>>,
 }
 
 impl Turns {
@@ -101,16 +102,25 @@ impl<H: Host> Storage<H> {
     fn is_settled(&self) -> bool {
         let version = self.records.version.get();
         let known = self.turns.settled.get().filter(|(at, _)| *at == version);
-        let is_settled = known.map_or_else(
-            || {
-                !self.host.is_pending(None)
-                    && !self.has_any(|status| !status.is_writable())
-                    && !self.withholds_any()
-            },
-            |(_, is_settled)| is_settled,
-        );
-        self.turns.settled.set(Some((version, is_settled)));
-        is_settled
+        let look = || {
+            let is_astir = self.host.is_pending(None)
+                || self.withholds_any()
+                || self.has_any(|s| s.is_moving() || s == Status::Sent);
+            (!is_astir).then(|| self.host.count(Some(Status::Garbage)))
+        };
+        let garbage = known.map_or_else(look, |(_, garbage)| garbage);
+        self.turns.settled.set(Some((version, garbage)));
+        garbage.is_some_and(|garbage| self.is_emptied(garbage))
+    }
+
+    /// Changes when another master's work on buckets arrives.
+    fn foreign_moves(&self) -> u64 {
+        self.records.foreign_moves.get() + self.strays()
+    }
+
+    /// A replica with no lease might not have learnt of another master's transfer.
+    fn is_void(&self, foreign_moves: u64) -> bool {
+        foreign_moves != self.foreign_moves() || !(self.is_master() || self.has_lease())
     }
 
     async fn enter(&self, kind: Kind, deadline: Time) -> bool {
@@ -178,7 +188,7 @@ impl<H: Host> Storage<H> {
         if !self.enter(Kind::Reference, wait_until).await {
             return Ok(false);
         }
-        let foreign_moves = self.records.foreign_moves.get();
+        let foreign_moves = self.foreign_moves();
         let reason = match turns.sessions.borrow_mut().get_mut(&session) {
             None => "the connection has ended",
             Some(references) if references.contains_key(&id) => "that id is taken",
@@ -209,7 +219,7 @@ impl<H: Host> Storage<H> {
         let reference = self.turns.remove(session, id);
         let granted = reference.ok_or_else(|| refusal!(StorageRefUse, NO_SUCH_REFERENCE))?;
         // Another master's transfers take no turn here: they arrive by replication, at any moment.
-        if granted.foreign_moves != self.records.foreign_moves.get() {
+        if self.is_void(granted.foreign_moves) {
             self.turns.leave(&self.turns.references);
             return Err(refusal!(StorageRefUse, MOVED_BEFORE));
         }
@@ -221,7 +231,7 @@ impl<H: Host> Storage<H> {
         let sessions = self.turns.sessions.borrow();
         let reference = sessions.get(&session).and_then(|held| held.get(id));
         let granted = reference.ok_or_else(|| refusal!(StorageRefUse, NO_SUCH_REFERENCE))?;
-        if granted.foreign_moves != self.records.foreign_moves.get() {
+        if self.is_void(granted.foreign_moves) {
             return Err(refusal!(StorageRefUse, MOVED_BEFORE));
         }
         self.turns.references.holding.update(|holding| holding + 1);
@@ -236,7 +246,7 @@ impl<H: Host> Storage<H> {
 
     pub fn end_map(&self, foreign_moves: u64) -> Result {
         self.turns.leave(&self.turns.references);
-        if foreign_moves != self.records.foreign_moves.get() {
+        if foreign_moves != self.foreign_moves() {
             let reason = "another master moved buckets while the function ran";
             return Err(refusal!(StorageRefUse, reason));
         }

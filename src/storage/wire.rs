@@ -7,12 +7,13 @@ use super::bootstrap::{BootstrapState, Share};
 use super::host::{Host, Rows, Session, Time};
 use super::map::{Departures, Granted, ReferenceOptions};
 use super::rebalancer::{LoadReport, Routes, UpstreamLoad};
-use super::recovery::{Sightings, UpstreamStat};
+use super::recovery::{Asker, Sightings, UpstreamStat};
 use super::role::KnownRecords;
-use super::transfer::{Offer, Part, RecvOptions, Tally};
+use super::transfer::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally};
 use super::turns::ReferenceId;
 use super::{Result, Storage, Vclock};
 use crate::bucket::BucketId;
+use crate::config::InstanceId;
 use crate::rebalancer::size::{Memory, SizeReport};
 
 /// Where a message is sent.
@@ -105,7 +106,7 @@ commands! { storage, session;
         storage.answer_settle(&ids, options.timeout).await.map(Some)
     }
     Service "recovery_bucket_stat" RecoveryBucketStat(id: BucketId) -> Option<UpstreamStat> {
-        storage.give_stat(id)
+        storage.give_stat(id).await
     }
     Service "storage_bucket_checkpoint" Checkpoint(timeout: Time) -> Position {
         storage.checkpoint(timeout).await
@@ -167,12 +168,16 @@ commands! { storage, session;
     Service "bucket_sizes" BucketSizes(timeout: Time) -> SizeReport {
         storage.await_sizes(timeout).await
     }
-    Service "bucket_testimony" BucketSightings(ids: Vec<BucketId>, roster_digest: String)
-    -> Sightings {
-        storage.give_sightings(&ids, &roster_digest).await
+    Service "bucket_testimony" BucketSightings(
+        ids: Vec<BucketId>, roster_digest: String, asker: Option<Asker>
+    ) -> Sightings {
+        storage.give_sightings(&ids, &roster_digest, asker).await
     }
     Service "memory" GetMemory() -> Memory {
         Ok(storage.host.memory())
+    }
+    Service "read_lease" TakeLease(holder: InstanceId) -> Position {
+        storage.grant_lease(holder).await
     }
     Service "rebalancer_assign" RebalancerAssign(routes: Routes, planned_from: u32) -> bool {
         storage.accept_routes(routes, planned_from)
@@ -185,11 +190,18 @@ commands! { storage, session;
         storage.mover.drop_routes();
         Ok(true)
     }
-    Service "replica_wait" ReplicaWait(wanted: Vclock, master: u32, timeout: Time) -> Progress {
+    Service "replica_wait" ReplicaWait(
+        wanted: Vclock, master: u32, timeout: Time, are_ours: Option<bool>
+    ) -> Progress {
+        storage.survivors.hear(session, are_ours == Some(true));
         Ok(storage.answer_wait(wanted, master, timeout).await)
     }
-    Service "transfer_reserve" TransferReserve(key: u64, offer: Offer) -> bool {
-        done(storage.reserve_intake((session, key), offer).await)
+    Service "transfer_reserve" TransferReserve(key: u64, offer: Offer) -> Acceptance {
+        storage.reserve_intake((session, key), offer).await
+    }
+    Service "transfer_touch" TransferTouch(key: u64) -> bool {
+        storage.intakes.touch((session, key), storage.host.now());
+        Ok(true)
     }
     Service "transfer_open" TransferOpen(key: u64, generations: Vec<u64>) -> bool {
         done(storage.open_intake((session, key), &generations).await)
@@ -198,8 +210,18 @@ commands! { storage, session;
     -> bool {
         done(storage.store_chunk((session, key), bucket, space, &rows).await)
     }
-    Service "transfer_seal" TransferSeal(key: u64, rows: u32, checksum: u32, timeout: Time) -> bool {
-        done(storage.seal_intake((session, key), Tally { rows, checksum }, timeout).await)
+    Service "transfer_erase" TransferErase(key: u64, bucket: BucketId, space: String, keys: Rows)
+    -> bool {
+        done(storage.erase_changed((session, key), bucket, &space, &keys).await)
+    }
+    Service "transfer_settle" TransferSettle(key: u64, timeout: Time) -> bool {
+        done(storage.settle_intake((session, key), timeout).await)
+    }
+    Service "transfer_seal" TransferSeal(
+        key: u64, rows: u32, checksum: u32, timeout: Time, terms: Option<SealTerms>
+    ) -> bool {
+        let (tally, terms) = (Tally { rows, checksum }, terms.unwrap_or_default());
+        done(storage.seal_intake((session, key), tally, timeout, terms).await)
     }
     Service "transfer_activate" TransferActivate(key: u64) -> bool {
         done(storage.activate_intake((session, key)).await)
@@ -247,6 +269,8 @@ pub struct Progress {
     /// Absent if the replica does not follow the asker.
     pub vclock: Option<Vclock>,
     pub is_master: bool,
+    /// Its election term when it had that position.
+    pub term: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

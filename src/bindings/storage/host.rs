@@ -12,7 +12,7 @@ use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::size::{Memory, Size};
 use crate::storage::bootstrap::StoredPlan;
 use crate::storage::host::{
-    Change, Chunk, Host, Level, Network, Rows, Standing, Stream, Task, Time, Weighing,
+    Change, Chunk, Election, Host, Level, Network, Rows, Standing, Stream, Task, Time, Weighing,
 };
 use crate::storage::wait::Wait;
 use crate::storage::{Error, Result, Vclock};
@@ -29,6 +29,16 @@ impl Drop for Closing {
     fn drop(&mut self) {
         _ = self.0.call_method::<()>("close", ());
     }
+}
+
+fn chunk(table: &Table) -> mlua::Result<Chunk> {
+    Ok(Chunk {
+        space: table.get("space")?,
+        bucket: table.get("bucket")?,
+        count: table.get("count")?,
+        rows: Rows::from(&*table.get::<LuaString>("bytes")?.as_bytes()),
+        must_follow: table.get("must_follow")?,
+    })
 }
 
 impl LuaHost {
@@ -82,6 +92,7 @@ impl Network for LuaHost {
 impl Host for LuaHost {
     type Reader = Closing;
     type Eraser = Closing;
+    type Watcher = Closing;
 
     fn spawn(&self, name: &'static str, task: Task) {
         let task = async move {
@@ -177,16 +188,12 @@ impl Host for LuaHost {
     }
 
     async fn read_rows(&self, reader: &mut Closing) -> Result<Option<Chunk>> {
-        let chunk = |table: Table| {
-            Ok(Chunk {
-                space: table.get("space")?,
-                bucket: table.get("bucket")?,
-                count: table.get("count")?,
-                rows: Rows::from(&*table.get::<LuaString>("bytes")?.as_bytes()),
-                must_follow: table.get("must_follow")?,
-            })
-        };
-        Ok(self.effect::<Option<Table>>("read_rows", &reader.0).await?.map(chunk).map(must))
+        Ok(self
+            .effect::<Option<Table>>("read_rows", &reader.0)
+            .await?
+            .as_ref()
+            .map(chunk)
+            .map(must))
     }
 
     async fn store_rows(&self, space: &str, id: BucketId, rows: &Rows) -> Result<u32> {
@@ -199,6 +206,34 @@ impl Host for LuaHost {
 
     async fn erase_rows(&self, eraser: &mut Closing) -> Result<bool> {
         self.effect("erase_rows", &eraser.0).await
+    }
+
+    fn watch(&self, id: BucketId) -> Option<Closing> {
+        self.0.call::<Option<Table>>("watch", id).map(Closing)
+    }
+
+    fn has_open_transactions(&self) -> bool {
+        self.0.call("has_open_transactions", ())
+    }
+
+    fn schema_mark(&self) -> u64 {
+        self.0.call("schema_mark", ())
+    }
+
+    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Rows> {
+        match self.0.call("keys_of", (space, self.bytes(rows))) {
+            (true, Value::String(keys)) => Ok(Rows::from(&*keys.as_bytes())),
+            (_, error) => Err(self.0.error(error)),
+        }
+    }
+
+    async fn read_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result<(usize, Chunk)> {
+        let table: Table = self.effect("read_keys", (space, id, self.bytes(keys))).await?;
+        Ok((must(table.get("used")), must(chunk(&table))))
+    }
+
+    async fn erase_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result {
+        self.0.effect("erase_keys", (space, id, self.bytes(keys))).await.map(drop)
     }
 
     fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {
@@ -241,6 +276,14 @@ impl Host for LuaHost {
 
     fn confirmations(&self, instance: &InstanceId) -> Vec<Option<Vclock>> {
         self.fetch("confirmations", instance.as_str())
+    }
+
+    fn term(&self) -> Option<u64> {
+        self.0.call("term", ())
+    }
+
+    fn election(&self) -> Option<Election> {
+        self.fetch("election", ())
     }
 
     async fn set_read_only(&self, is_read_only: bool) -> Result {

@@ -27,6 +27,8 @@ use crate::storage::{self, Place, bootstrap, turns};
 type Storage = storage::Storage<LuaHost>;
 type Started = Result<(tasks::Id, MultiValue)>;
 
+type Statement = (BucketId, u64, String, mlua::LuaString, bool);
+
 struct LuaArguments<'a>(&'a Functions, MultiValue);
 
 impl Arguments for LuaArguments<'_> {
@@ -143,6 +145,13 @@ impl UserData for LuaStorage {
         plain(methods, "note_buckets", |s, has_changed| s.note_buckets(has_changed));
         fallible(methods, "note_change", note_change);
 
+        fallible(methods, "note_row", |s, (id, transaction, space, key, can_refuse): Statement| {
+            s.note_row(id, transaction, &space, &key.as_bytes(), can_refuse)
+        });
+        plain(methods, "end_transaction", |s, (id, transaction)| {
+            s.end_transaction(id, transaction)
+        });
+
         plain(methods, "condition", |s, ()| s.condition());
         plain(methods, "is_busy", |s, id| s.is_busy(id));
         plain(methods, "is_rebalancing", |s, ()| s.is_rebalancing());
@@ -175,6 +184,7 @@ impl UserData for LuaStorage {
             let lua = &s.host.0;
             s.admit_read(lua.read(id)?, &lua.read(position)?, lua.read(patience)?).await
         });
+        task(methods, "await_hand_over", async |s, id| Ok(s.await_hand_over(id).await));
         task(methods, "set_pin", async |s, (id, is_pinned)| s.set_pin(id, is_pinned).await);
         task(methods, "force_drop", async |s, id| s.force_drop(id).await);
         task(methods, "delete_rows", async |s, (id, force)| s.delete_rows(id, force).await);

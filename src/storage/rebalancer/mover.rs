@@ -306,6 +306,7 @@ impl<H: Host> Storage<H> {
                         mover.troubles.borrow().lost_turns,
                         LONGEST_PATIENCE,
                     ),
+                    is_paced: true,
                     ..SendOptions::default()
                 };
                 let sent = self.send(&batch, destination.as_str(), options).await;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 
+use super::Asker;
 use super::verdict::{Answer, Evidence, Sighting, Verdict, judge};
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, Status};
@@ -41,8 +42,11 @@ impl<H: Host> Storage<H> {
     /// Also says whether the config there has a replicaset that this one lacks.
     async fn ask_ours(&self, link: &H::Link, ids: &[BucketId]) -> Result<(Vec<Sighting>, bool)> {
         let place = self.place();
-        let question =
-            BucketSightings { ids: ids.to_vec(), roster_digest: place.roster_digest().to_owned() };
+        let question = BucketSightings {
+            ids: ids.to_vec(),
+            roster_digest: place.roster_digest().to_owned(),
+            asker: Some(Asker { is_heir: !self.is_caught_up() }),
+        };
         let mut answer = self.host.ask(link, self.host.after(ANSWER_TIME), question).await?;
         // An old record may know a replicaset by its UUID.
         for named in
@@ -165,7 +169,10 @@ impl<H: Host> Storage<H> {
 
     /// Nothing is working on the bucket, and its record is still the one that was judged.
     pub(in crate::storage) fn still_stands(&self, case: &Case) -> bool {
-        !self.is_busy(case.id) && self.host.record(case.id).as_ref() == Some(&case.record)
+        // A master that has gained authority may have given its word against an heir's verdict.
+        case.evidence.is_heir != self.is_caught_up()
+            && !self.is_busy(case.id)
+            && self.host.record(case.id).as_ref() == Some(&case.record)
     }
 
     /// Returns what may be done, and why the first of the other buckets must wait. Busy buckets
@@ -174,10 +181,16 @@ impl<H: Host> Storage<H> {
         &self,
         ids: &[BucketId],
     ) -> (Vec<Decision>, Option<String>) {
+        let is_heir = !self.is_caught_up();
         let open_case = |&id: &BucketId| {
             let record =
                 self.host.record(id).filter(|r| !r.status.is_writable() && !self.is_busy(id))?;
-            Some(Case { id, record, evidence: Evidence::default(), verdict: None })
+            Some(Case {
+                id,
+                record,
+                evidence: Evidence { is_heir, ..Evidence::default() },
+                verdict: None,
+            })
         };
         let (place, mut cases): (_, Vec<_>) =
             (self.place(), ids.iter().filter_map(open_case).collect());

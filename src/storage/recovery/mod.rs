@@ -1,15 +1,21 @@
 //! The recovery service: settles the buckets that a broken transfer left `readonly`, `sending` or
-//! `receiving`. It runs on a master that has caught up.
+//! `receiving`. It runs on a master that has authority, or is an heir.
 
 mod answer;
 mod ask;
 mod verdict;
 
-pub use answer::{Sightings, UpstreamStat};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 
-use super::Storage;
-use super::host::{FOREVER, Host, Level, Time};
+pub use answer::{Asker, Sightings, UpstreamStat};
+use ask::Case;
+
+use super::host::{Change, FOREVER, Host, Level, Time};
+use super::role::Reign;
 use super::service::{Next, Service};
+use super::{Result, Storage};
+use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 
 /// A source that falls silent announces nothing.
@@ -17,19 +23,66 @@ const WATCH_PAUSE: Time = 0.5;
 
 pub struct Recovery {
     pub service: Service,
+    /// Buckets whose present record a transfer of this reign wrote, with the replicaset as it is.
+    own: RefCell<BTreeSet<BucketId>>,
+    /// Buckets that the running step may still decide.
+    open: RefCell<BTreeSet<BucketId>>,
+    /// Buckets that this master decided as an heir.
+    inherited: RefCell<BTreeSet<BucketId>>,
 }
 
 impl Default for Recovery {
     fn default() -> Self {
-        Self { service: Service::new("recovery") }
+        Self {
+            service: Service::new("recovery"),
+            own: RefCell::default(),
+            open: RefCell::default(),
+            inherited: RefCell::default(),
+        }
+    }
+}
+
+impl Recovery {
+    pub fn set_own(&self, ids: &[BucketId], is_own: bool) {
+        let mut own = self.own.borrow_mut();
+        ids.iter().for_each(|id| _ = if is_own { own.insert(*id) } else { own.remove(id) });
+    }
+
+    pub fn is_own(&self, id: BucketId) -> bool {
+        self.own.borrow().contains(&id)
+    }
+
+    pub fn note_change(&self, id: BucketId) {
+        self.set_own(&[id], false);
+    }
+
+    pub fn forget(&self) {
+        self.own.take();
     }
 }
 
 impl<H: Host> Storage<H> {
+    /// An heir and the instance that came back have applied each other's changes in opposite
+    /// orders. Writing each record once more makes them equal.
+    async fn restate(&self, reign: Reign) -> Result {
+        let rewrite = |id| {
+            let record =
+                self.host.record(id).filter(|r| r.status.is_writable() && !self.is_busy(id))?;
+            Some(Change::Replace { id, record })
+        };
+        self.change(reign, self.recovery.inherited.take().into_iter().filter_map(rewrite).collect())
+            .await
+    }
+
     pub(super) async fn recovery_step(&self) -> Next {
+        if let Ok(reign) = self.authority()
+            && let Err(error) = self.restate(reign).await
+        {
+            return Next::retry(Some(self.host.describe(&error)));
+        }
         let moving = Status::ALL.into_iter().filter(|status| status.is_moving());
         let mut ids: Vec<_> = moving.flat_map(|s| self.host.list(s, usize::MAX)).collect();
-        let Some(reign) = self.authority().ok().filter(|_| !ids.is_empty()) else {
+        let Some(reign) = self.custody().ok().filter(|_| !ids.is_empty()) else {
             return Next::after(FOREVER);
         };
         ids.retain(|&id| !self.is_busy(id) && !self.is_arriving(id));
@@ -37,10 +90,16 @@ impl<H: Host> Storage<H> {
             return Next::after(WATCH_PAUSE);
         }
         self.recovery.service.set_activity("recovering");
+        self.recovery.open.replace(ids.iter().copied().collect());
         let (decisions, mut problem) = self.decide(&ids).await;
-        for decision in decisions.iter().filter(|decision| self.still_stands(&decision.case)) {
+        let is_open =
+            |case: &Case| self.recovery.open.borrow().contains(&case.id) && self.still_stands(case);
+        for decision in decisions.iter().filter(|decision| is_open(&decision.case)) {
             let (id, was, status) =
                 (decision.case.id, decision.case.record.status, decision.status);
+            if !self.is_caught_up() {
+                self.recovery.inherited.borrow_mut().insert(id);
+            }
             match self.turn(reign, &[id], status, decision.owner.as_ref()).await {
                 Ok(()) => {
                     let format = "recovery: a '%s' bucket, %s, is now '%s'";

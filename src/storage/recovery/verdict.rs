@@ -1,7 +1,12 @@
 //! Settles a bucket that a broken transfer left behind, and says when a sent one may be deleted.
 //!
-//! Only a master that has caught up with all its replicas may ask or answer. The caller gathers
-//! what [`judge`] asks for and calls it again, and acts only if its record has not changed.
+//! Only a master with custody may ask or answer. The caller gathers what [`judge`] asks for and
+//! calls it again, and acts only if its record has not changed.
+//!
+//! A transfer goes forward if a master of the source records `sent`, and back if one of the
+//! destination records `garbage`. A dead master may have done either unseen. Following such a
+//! record is always safe. Writing the first one needs the word of a master on the other side who
+//! can rule the opposite out for its whole replicaset.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +23,12 @@ pub struct Sighting {
     pub is_busy: bool,
     /// Some replica there may still have an older record.
     pub is_unreplicated: bool,
+    /// Only replicas that are gone do, and each of them has all the rows.
+    pub is_on_survivors: bool,
+    /// An instance there may have changed the record unseen.
+    pub is_in_doubt: bool,
+    /// That master ran its side of the transfer. For a destination: it gave a binding seal.
+    pub is_firsthand: bool,
     /// The generation of a record that was deleted there lately. It keeps a bucket that hops
     /// between replicasets from slipping past a survey.
     pub deleted_generation: u64,
@@ -44,6 +55,8 @@ impl std::ops::Deref for Answer {
 
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
+    /// An instance here may have changed the record unseen.
+    pub is_heir: bool,
     /// From the replicaset that the record names.
     pub peer: Option<Answer>,
     /// From all the other replicasets, once for each survey made.
@@ -71,7 +84,14 @@ const ORPHANED: &str = "no replicaset has it, so its rows are kept. Add the repl
     to the config or, to take it back with those rows, call vshard.storage.bucket_force_drop and \
     then bucket_force_create for it on this master";
 
+const UNDECIDED: &str = "cannot tell how its transfer ended while instances are out of reach. \
+    Bring them back, or remove them from the config";
+
 impl Answer {
+    fn is_waiting_for_replicas(&self) -> bool {
+        self.is_unreplicated && !self.is_on_survivors
+    }
+
     fn newest_generation(&self) -> u64 {
         self.record.as_ref().map_or(0, |r| r.generation).max(self.deleted_generation)
     }
@@ -94,7 +114,7 @@ fn turn(status: Status) -> Verdict {
 pub fn judge(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdict {
     if record.destination.is_some() {
         let Some(peer) = &evidence.peer else { return Verdict::AskPeer };
-        if let Some(verdict) = by_peer(own, record, peer) {
+        if let Some(verdict) = by_peer(own, record, peer, evidence.is_heir) {
             return verdict;
         }
     }
@@ -114,6 +134,8 @@ pub fn judge(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdic
         (Receiving, Some(peer)) if peer.is_unknown => {
             peer.wait("was sending it, and is not in the config here")
         }
+        (Receiving, Some(peer)) if evidence.is_heir => peer.wait(UNDECIDED),
+        (Sending, Some(peer)) if evidence.is_heir && peer.is_in_doubt => peer.wait(UNDECIDED),
         _ => turn(Active),
     }
 }
@@ -123,9 +145,13 @@ fn give_up(record: &Record, owner: &Answer) -> Verdict {
     match record.status {
         // If that master were replaced by a replica that still has `receiving`, the replica
         // would drop its copy while this side dropped the other.
-        Sending | Readonly if owner.is_unreplicated => owner.wait("is waiting for its replicas"),
+        Sending | Readonly if owner.is_waiting_for_replicas() => {
+            owner.wait("is waiting for its replicas")
+        }
         // Such a replica needs this record as its proof that the copy is whole.
-        Sent if owner.is_unreplicated && owner.newest_generation() == record.generation => {
+        Sent if owner.is_waiting_for_replicas()
+            && owner.newest_generation() == record.generation =>
+        {
             owner.wait("is waiting for its replicas")
         }
         Sending | Readonly => {
@@ -135,7 +161,7 @@ fn give_up(record: &Record, owner: &Answer) -> Verdict {
     }
 }
 
-fn by_peer(own: &ReplicasetId, record: &Record, peer: &Answer) -> Option<Verdict> {
+fn by_peer(own: &ReplicasetId, record: &Record, peer: &Answer, is_heir: bool) -> Option<Verdict> {
     if peer.newest_generation() > record.generation {
         return Some(give_up(record, peer));
     }
@@ -145,6 +171,11 @@ fn by_peer(own: &ReplicasetId, record: &Record, peer: &Answer) -> Option<Verdict
     let theirs = peer.record.as_ref()?;
     let is_same_transfer = theirs.generation == record.generation;
     Some(match (record.status, theirs.status) {
+        // A source that was not there may have lost `sent` with an instance that was removed,
+        // which matters only if the one that is gone here has acted on it.
+        (Receiving, Sending) if peer.is_in_doubt || is_heir && !peer.is_firsthand => {
+            peer.wait(UNDECIDED)
+        }
         // The source has not given the bucket up, and no longer will.
         (Receiving, status) if status.is_readable() => turn(Garbage),
         _ if !is_same_transfer => return None,
@@ -152,6 +183,10 @@ fn by_peer(own: &ReplicasetId, record: &Record, peer: &Answer) -> Option<Verdict
             let is_for_us = |to: &ReplicasetId| to.as_str().eq_ignore_ascii_case(own.as_str());
             turn(if theirs.destination.as_ref().is_none_or(is_for_us) { Active } else { Garbage })
         }
+        // After a binding seal, no master here takes the bucket back before the destination has
+        // dropped it. A master with authority lets the destination do that.
+        (Sending, Receiving) if is_heir && peer.is_firsthand && !peer.is_in_doubt => turn(Sent),
+        (Sending, Receiving) if is_heir => peer.wait(UNDECIDED),
         // The destination decides, in one write, whether it has the bucket. The source follows.
         (Sending | Sent, Receiving) => peer.wait("has not yet kept or dropped its copy"),
         (Sending, Garbage) if record.generation > 0 => turn(Active),
@@ -201,7 +236,12 @@ mod tests {
 
     /// What a record of generation 1 becomes when all is heard, or `None` if it must wait.
     fn fate(status: Status, peer: Answer, witness: Answer) -> Option<Status> {
-        let evidence = Evidence { peer: Some(peer), surveys: vec![vec![witness]; EMPTY_SURVEYS] };
+        fate_of(false, status, peer, witness)
+    }
+
+    fn fate_of(is_heir: bool, status: Status, peer: Answer, witness: Answer) -> Option<Status> {
+        let surveys = vec![vec![witness]; EMPTY_SURVEYS];
+        let evidence = Evidence { is_heir, peer: Some(peer), surveys };
         match judge(&"own".into(), &record(status, 1), &evidence) {
             Verdict::Become { status, .. } => Some(status),
             Verdict::Wait { .. } => None,
@@ -217,6 +257,25 @@ mod tests {
         forgetful.sighting.deleted_generation = 2;
         assert_eq!(fate(Sending, forgetful, nobody.clone()), Some(Sent));
         assert_eq!(fate(Sending, peer, nobody), Some(Active));
+    }
+
+    #[test]
+    fn a_transfer_is_decided_only_on_the_word_of_a_master_that_is_sure() {
+        let fate = |is_heir, status, theirs, is_firsthand, is_in_doubt| {
+            let mut peer = says("peer", Some((theirs, 1)));
+            (peer.sighting.is_firsthand, peer.sighting.is_in_doubt) = (is_firsthand, is_in_doubt);
+            fate_of(is_heir, status, peer, says("third", None))
+        };
+        assert_eq!(fate(true, Sending, Receiving, true, false), Some(Sent));
+        assert_eq!(fate(true, Sending, Receiving, true, true), None);
+        assert_eq!(fate(true, Sending, Receiving, false, false), None);
+        assert_eq!(fate(false, Sending, Receiving, true, false), None);
+        assert_eq!(fate(true, Receiving, Sending, true, false), Some(Garbage));
+        assert_eq!(fate(true, Receiving, Sending, false, false), None);
+        assert_eq!(fate(false, Receiving, Sending, false, false), Some(Garbage));
+        assert_eq!(fate(false, Receiving, Sending, true, true), None);
+        assert_eq!(fate(true, Receiving, Sent, false, true), Some(Active));
+        assert_eq!(fate(true, Sending, Garbage, false, true), Some(Active));
     }
 
     #[test]

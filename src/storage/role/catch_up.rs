@@ -1,6 +1,6 @@
-//! A new master decides nothing about buckets until it has all that the other instances of its
+//! A new master has no authority over buckets until it has all that the other instances of its
 //! replicaset have: its predecessor may have given a bucket away in a change that is still on
-//! its way here.
+//! its way here. `survivors` says what it may do while one of them is gone.
 
 use futures_util::future::join_all;
 
@@ -19,7 +19,7 @@ impl<H: Host> Storage<H> {
     /// This instance's position, once it can change `_bucket` no more, nor store or delete a
     /// bucket's rows. Deletions that arrived later could hit a bucket that has come back.
     pub(in crate::storage) async fn checkpoint(&self, timeout: Time) -> Result<Position> {
-        let is_writing = || self.host.is_pending(None) || self.records.row_writes.get() > 0;
+        let is_writing = || self.host.is_pending(None) || self.records.writes.get() > 0;
         let is_final = || !self.is_master() && !is_writing();
         if !self.host.until(&self.changed, self.host.after(timeout), is_final).await {
             let reason = if self.is_master() { "it is master too" } else { "it is still writing" };
@@ -40,17 +40,33 @@ impl<H: Host> Storage<H> {
         Ok(())
     }
 
+    /// Returns the first instance that this one could not catch up with, and whether that leaves
+    /// it an heir.
+    async fn catch_up_with_all(&self) -> Option<(InstanceId, Error, bool)> {
+        // A leader has all that a quorum had, and nothing else will ever apply.
+        let (is_elected, deadline) = (self.host.election().is_some(), self.host.after(ROUND_TIME));
+        if is_elected && self.await_replicas(deadline).await.is_ok() {
+            return None;
+        }
+        let (present, gone) = self.roll_call().await;
+        let results = join_all(present.iter().map(|id| self.catch_up_with(id))).await;
+        let mut failures = present.into_iter().zip(results);
+        failures.find_map(|(id, result)| Some((id, result.err()?, false))).or_else(|| {
+            Some((gone.into_iter().next()?, Error::plain("it is out of reach"), !is_elected))
+        })
+    }
+
     pub(in crate::storage) async fn catch_up_step(&self) -> Next {
-        let (reign, place, others) = (self.reign(), self.place(), self.others());
+        let (reign, place) = (self.reign(), self.place());
         self.role.catch_up.set_activity("catching up");
-        let results = join_all(others.iter().map(|id| self.catch_up_with(id))).await;
+        let failure = self.catch_up_with_all().await;
         // An instance that has left the config may have passed on more since the others answered.
         if self.reign() != reign || !self.is_at(&place) {
             return Next::after(0.0);
         }
-        let failure = others.iter().zip(results).find_map(|(id, result)| Some((id, result.err()?)));
-        self.role.waits_for.replace(failure.as_ref().map(|(id, _)| (*id).clone()));
-        if let Some((id, error)) = failure {
+        self.role.waits_for.replace(failure.as_ref().map(|(id, ..)| id.clone()));
+        if let Some((id, error, is_heir)) = failure {
+            self.set_heir(is_heir);
             let problem = format!(
                 "master {} moves no bucket until it has caught up with instance {id}: {}. \
                  Bring that instance back as a replica, or remove it from the config",

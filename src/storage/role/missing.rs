@@ -65,7 +65,7 @@ pub struct Succession {
 
 impl<H: Host> Storage<H> {
     /// How many changes of other instances have been applied here.
-    pub(super) fn foreign_changes(&self) -> u64 {
+    pub(in crate::storage) fn foreign_changes(&self) -> u64 {
         let vclock = self.host.vclock();
         vclock.sum() - vclock.get(self.host.number())
     }

@@ -12,17 +12,19 @@ use serde::{Deserialize, Serialize};
 use super::source::Counts;
 use super::{Tally, Volume};
 use crate::bucket::BucketId;
-use crate::bucket::state::Status;
+use crate::bucket::state::{Record, Status};
 use crate::config::ReplicasetId;
-use crate::storage::error::refusal;
-use crate::storage::host::{FOREVER, Host, Level, Rows, Session, Time};
+use crate::iproto::scan;
+use crate::storage::error::{Code, refusal};
+use crate::storage::host::{Change, FOREVER, Host, Level, Rows, Session, Time};
 use crate::storage::records::admission;
 use crate::storage::replicas::Pacer;
 use crate::storage::role::Reign;
 use crate::storage::wait::{Finally, Signal, Wait};
 use crate::storage::{Result, Storage};
 
-/// A source that is silent for this long, beyond the waits that it announced, has frozen.
+/// A source of the previous release that is silent for this long, beyond the waits that it
+/// announced, has frozen.
 const SILENCE: Time = 30.0;
 /// A bucket that comes back waits this long for its old rows here to be deleted.
 const COLLECTION_TIME: Time = 1.0;
@@ -38,6 +40,27 @@ pub struct Offer {
     /// What the buckets take in the source's memory. The previous release does not tell.
     #[serde(default)]
     pub memory: Option<u64>,
+    /// The source gives signs of life, and has frozen if there is none for this long.
+    #[serde(default)]
+    pub silence: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Acceptance {
+    /// To the previous release, and from it.
+    Plain(bool),
+    /// The destination takes signs of life, a live copy and a binding seal.
+    Current { is_current: bool },
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SealTerms {
+    /// Unless the seal is refused, the source takes nothing back before the destination drops it.
+    pub is_binding: bool,
+    /// That of a bucket that was copied live: it had none of its own when the copy began.
+    pub generation: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,12 +80,16 @@ struct Intake {
     reign: Reign,
     phase: Cell<Phase>,
     tally: Cell<Tally>,
-    counts: RefCell<Counts>,
+    /// The rows stored, until they have been counted again.
+    counts: RefCell<Option<Counts>>,
+    schema_mark: Cell<u64>,
     pacer: Pacer,
     patience: Time,
     heard_at: Cell<Time>,
     /// Messages that are being worked on.
     working: Cell<u32>,
+    /// It gave a binding seal.
+    is_bound: Cell<bool>,
     is_over: Cell<bool>,
     changed: Signal,
     turn: RefCell<Option<Box<dyn Any>>>,
@@ -106,6 +133,10 @@ impl Intakes {
         self.all.borrow().get(&id).inspect(|intake| intake.end());
     }
 
+    pub(in crate::storage) fn touch(&self, id: IntakeId, now: Time) {
+        self.all.borrow().get(&id).inspect(|intake| intake.heard_at.set(now));
+    }
+
     /// Buckets that are admitted, but not recorded yet.
     fn reserved(&self) -> usize {
         let all = self.all.borrow();
@@ -127,18 +158,24 @@ impl<H: Host> Storage<H> {
     }
 
     /// Finds all that could stop the transfer before the source locks anything.
-    pub(in crate::storage) async fn reserve_intake(&self, id: IntakeId, offer: Offer) -> Result {
+    pub(in crate::storage) async fn reserve_intake(
+        &self,
+        id: IntakeId,
+        offer: Offer,
+    ) -> Result<Acceptance> {
         let intake = Rc::new(Intake {
             source: self.place().find(&offer.from)?.clone(),
             buckets: offer.buckets,
             reign: self.reign(),
             phase: Cell::new(Phase::Offered),
             tally: Cell::default(),
-            counts: RefCell::default(),
+            counts: RefCell::new(Some(Counts::new())),
+            schema_mark: Cell::default(),
             pacer: Pacer::default(),
-            patience: SILENCE + offer.patience.min(FOREVER),
+            patience: offer.silence.unwrap_or(SILENCE + offer.patience).min(FOREVER),
             heard_at: Cell::new(self.host.now()),
             working: Cell::new(0),
+            is_bound: Cell::new(false),
             is_over: Cell::new(false),
             changed: Signal::default(),
             turn: RefCell::new(None),
@@ -172,7 +209,10 @@ impl<H: Host> Storage<H> {
             intake.turn.replace(Some(Box::new(turn)));
             Ok(())
         })
-        .await
+        .await?;
+        Ok(offer
+            .silence
+            .map_or(Acceptance::Plain(true), |_| Acceptance::Current { is_current: true }))
     }
 
     async fn await_absence(&self, ids: &[BucketId]) -> Result {
@@ -195,6 +235,9 @@ impl<H: Host> Storage<H> {
             self.host.by(deadline, intake.changed.next()).await;
         }
         intake.is_over.set(true);
+        if !intake.is_bound.get() {
+            self.recovery.set_own(&intake.buckets, false);
+        }
         // The source was never told that the rows are safe, so it cannot have given them up.
         if intake.phase.get() == Phase::Open {
             let format = "replicaset %s did not finish sending %s buckets";
@@ -237,8 +280,9 @@ impl<H: Host> Storage<H> {
             }
             intake.advance(Phase::Reserved, Phase::Open)?;
             let admit = |(&id, &generation)| admission(id, Some(&intake.source), generation);
-            self.change(intake.reign, intake.buckets.iter().zip(generations).map(admit).collect())
-                .await
+            intake.schema_mark.set(self.host.schema_mark());
+            let changes = intake.buckets.iter().zip(generations).map(admit).collect();
+            self.stake(intake.reign, &intake.buckets, changes).await
         })
         .await
     }
@@ -252,12 +296,70 @@ impl<H: Host> Storage<H> {
     ) -> Result {
         self.work_on(id, async |intake| {
             intake.advance(Phase::Open, Phase::Open)?;
-            let count = self.write_rows(self.host.store_rows(&space, bucket, rows)).await?;
+            let count = self.write(self.host.store_rows(&space, bucket, rows)).await?;
             intake.tally.update(|tally| tally.with(count, rows));
-            *intake.counts.borrow_mut().entry((space, bucket)).or_default() += u64::from(count);
+            if let Some(counts) = &mut *intake.counts.borrow_mut() {
+                *counts.entry((space, bucket)).or_default() += u64::from(count);
+            }
             Volume::of_rows(count, rows).add_to(&self.intakes.totals);
             self.pace(&intake.pacer).await;
             Ok(())
+        })
+        .await
+    }
+
+    pub(in crate::storage) async fn erase_changed(
+        &self,
+        id: IntakeId,
+        bucket: BucketId,
+        space: &str,
+        keys: &Rows,
+    ) -> Result {
+        self.work_on(id, async |intake| {
+            intake.advance(Phase::Open, Phase::Open)?;
+            if !intake.buckets.contains(&bucket) {
+                return Err(refusal!(WrongBucket, bucket, "it is no part of this transfer"));
+            }
+            self.write(self.host.erase_keys(space, bucket, keys)).await?;
+            let mut rest = &keys[..];
+            let count = std::iter::from_fn(|| scan::value(&mut rest)).count() as u32;
+            intake.tally.update(|tally| tally.with(count, keys));
+            Ok(())
+        })
+        .await
+    }
+
+    /// Counts the rows again, once, and waits for the replicas.
+    async fn verify(&self, intake: &Intake, timeout: Time) -> Result {
+        // A trigger may have deleted a row, or the index here may put it in another bucket.
+        for ((space, id), count) in intake.counts.take().unwrap_or_default() {
+            let found = self.host.count_rows(&space, id).await?;
+            if found < count {
+                let reason = format!("it took {count} rows, but holds only {found}");
+                return Err(refusal!(BucketRecvDataError, id, space, None::<&str>, reason));
+            }
+        }
+        self.await_replicas(self.host.after(timeout)).await.map_err(|error| {
+            match error.code() {
+                Code::Plain | Code::Other | Code::Timeout => {
+                    refusal!(TransferFailed, self.host.describe(&error))
+                }
+                _ => error,
+            }
+        })?;
+        if self.host.schema_mark() != intake.schema_mark.get() {
+            return Err(refusal!(
+                TransferFailed,
+                "a space was altered or truncated at the destination"
+            ));
+        }
+        self.check_untouched(intake.reign, &intake.buckets)
+    }
+
+    pub(in crate::storage) async fn settle_intake(&self, id: IntakeId, timeout: Time) -> Result {
+        self.work_on(id, async |intake| {
+            intake.advance(Phase::Open, Phase::Open)?;
+            self.verify(intake, timeout).await
         })
         .await
     }
@@ -268,18 +370,17 @@ impl<H: Host> Storage<H> {
         id: IntakeId,
         sent: Tally,
         timeout: Time,
+        terms: SealTerms,
     ) -> Result {
         self.work_on(id, async |intake| {
-            // A trigger may have deleted a row, or the index here may put it in another bucket.
-            for ((space, id), count) in intake.counts.take() {
-                let found = self.host.count_rows(&space, id).await?;
-                if found < count {
-                    let reason = format!("it took {count} rows, but holds only {found}");
-                    return Err(refusal!(BucketRecvDataError, id, space, None::<&str>, reason));
-                }
+            intake.advance(Phase::Open, Phase::Open)?;
+            if let Some(generation) = terms.generation {
+                self.check_untouched(intake.reign, &intake.buckets)?;
+                let record = Record { status: Status::Receiving, destination: Some(intake.source.clone()), generation };
+                let renew = |&id: &BucketId| Change::Replace { id, record: record.clone() };
+                self.stake(intake.reign, &intake.buckets, intake.buckets.iter().map(renew).collect()).await?;
             }
-            self.await_replicas(self.host.after(timeout)).await?;
-            self.check_authority(intake.reign)?;
+            self.verify(intake, timeout).await?;
             let received = intake.tally.get();
             if sent != received {
                 let reason = format!(
@@ -288,6 +389,7 @@ impl<H: Host> Storage<H> {
                 );
                 return Err(refusal!(TransferFailed, reason));
             }
+            intake.is_bound.set(terms.is_binding);
             intake.advance(Phase::Open, Phase::Sealed)
         })
         .await

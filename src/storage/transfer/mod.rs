@@ -2,16 +2,20 @@
 //! these files.
 
 mod destination;
+mod live;
+mod outgoing;
 mod receiver;
 mod source;
 mod upstream_destination;
+mod watch;
 
 use std::cell::Cell;
 
 use serde::{Deserialize, Serialize};
 
-pub use destination::{Intakes, Offer};
-pub use source::{Outgoing, SendOptions, Sent};
+pub use destination::{Acceptance, Intakes, Offer, SealTerms};
+pub use outgoing::{LargeTransfer, Outgoing, Pauses, Phase};
+pub use source::{SendOptions, Sent};
 pub use upstream_destination::{Part, RecvOptions};
 
 use super::host::Rows;

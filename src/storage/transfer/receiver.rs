@@ -5,8 +5,10 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::rc::Rc;
 
+use tokio::sync::oneshot;
+
 use super::source::Transfer;
-use super::{Offer, Part, RecvOptions, Tally};
+use super::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::storage::error::refusal;
@@ -14,8 +16,8 @@ use crate::storage::host::{Chunk, Host, Kind, Link, Rows, Time};
 use crate::storage::peers::Peers;
 use crate::storage::wait::Wait;
 use crate::storage::wire::{
-    BucketRecv, Command, RecoveryBucketStat, TransferAbort, TransferActivate, TransferOpen,
-    TransferReserve, TransferRows, TransferSeal,
+    BucketRecv, Command, RecoveryBucketStat, TransferAbort, TransferActivate, TransferErase,
+    TransferOpen, TransferReserve, TransferRows, TransferSeal, TransferSettle, TransferTouch,
 };
 use crate::storage::{Result, Storage};
 
@@ -24,6 +26,10 @@ const WINDOW: usize = 4;
 /// An upstream master tells nothing of its replicas' progress, so they get time by the volume.
 const SYNC_TIME: Time = 3.0;
 const SYNC_BYTES_PER_SECOND: f64 = 2e6;
+/// Parts of `failover_ping_timeout`: the silence after which the destination gives a source up,
+/// and the pause between the source's signs of life.
+const SILENCE_PART: f64 = 0.8;
+const PULSE_PART: f64 = 0.2;
 
 /// The destination, as the source sees it. Dropping it before `activate` calls the transfer off.
 pub struct Receiver<'a, H: Host> {
@@ -36,6 +42,10 @@ pub struct Receiver<'a, H: Host> {
     generations: Vec<u64>,
     in_flight: VecDeque<Pin<Box<dyn Future<Output = Result<bool>>>>>,
     tally: Tally,
+    /// Present if the destination runs this release. Dropping it ends the signs of life.
+    pulse: Option<oneshot::Sender<()>>,
+    /// The last message deleted rows.
+    is_erasing: bool,
 }
 
 impl<'a, H: Host> Receiver<'a, H> {
@@ -46,7 +56,9 @@ impl<'a, H: Host> Receiver<'a, H> {
     ) -> Result<Self> {
         let last_key = &storage.outgoing.last_key;
         last_key.update(|key| key + 1);
-        let this = Self {
+        let mut this = Self {
+            pulse: None,
+            is_erasing: false,
             key: (link.kind() == Some(Kind::Ours)).then(|| last_key.get()),
             spaces: storage.host.spaces(),
             generations: Vec::new(),
@@ -56,7 +68,8 @@ impl<'a, H: Host> Receiver<'a, H> {
             transfer,
             link,
         };
-        let Transfer { buckets, options, .. } = &*this.transfer;
+        let Transfer { buckets, options, .. } = &*this.transfer.clone();
+        let ping_timeout = storage.place().config.failover.ping_timeout;
         if let Some(key) = this.key {
             let offer = Offer {
                 from: storage.place().replicaset.as_str().to_owned(),
@@ -65,8 +78,12 @@ impl<'a, H: Host> Receiver<'a, H> {
                 turn_timeout: options.turn_timeout,
                 patience: options.turn_timeout + 2.0 * options.drain_timeout,
                 memory: Some(storage.memory_of(buckets).await?),
+                silence: Some(ping_timeout * SILENCE_PART),
             };
-            this.ask(options.turn_timeout, TransferReserve { key, offer }).await?;
+            let answer = this.ask(options.turn_timeout, TransferReserve { key, offer }).await?;
+            if let Acceptance::Current { .. } = answer {
+                this.start_pulse(key, ping_timeout * PULSE_PART);
+            }
             return Ok(this);
         }
         for &id in buckets {
@@ -76,6 +93,21 @@ impl<'a, H: Host> Receiver<'a, H> {
         }
         this.sync_upstream(SYNC_TIME).await?;
         Ok(this)
+    }
+
+    fn start_pulse(&mut self, key: u64, pause: Time) {
+        let (link, (pulse, mut end)) = (self.link.clone(), oneshot::channel());
+        self.pulse = Some(pulse);
+        self.storage.spawn("pulse", async move |storage| {
+            while storage.host.by(storage.host.after(pause), &mut end).await.is_none() {
+                link.tell(TransferTouch { key });
+            }
+        });
+    }
+
+    /// Whether it takes a live copy, and a binding seal.
+    pub fn is_current(&self) -> bool {
+        self.pulse.is_some()
     }
 
     /// The deadline of one message, in which the destination may wait for `extra` seconds.
@@ -109,17 +141,37 @@ impl<'a, H: Host> Receiver<'a, H> {
         let Some(key) = self.key else {
             return self.send_upstream(bucket, vec![Part { space, count, rows }], None).await;
         };
-        self.flush(if must_follow { 0 } else { WINDOW - 1 }).await?;
+        let follows_erasure = std::mem::take(&mut self.is_erasing);
+        self.flush(if must_follow || follows_erasure { 0 } else { WINDOW - 1 }).await?;
         self.tally = self.tally.with(count, &rows);
-        self.in_flight.push_back(Box::pin(self.link.ask(TransferRows {
-            key,
-            bucket,
-            space,
-            rows,
-        })));
-        // The chunk leaves now, and the destination works on it while the next one is read.
-        self.storage.host.sleep(0.0).await;
+        self.post(TransferRows { key, bucket, space, rows }).await;
         Ok(())
+    }
+
+    /// The message leaves now, and the destination works on it while the next one is read.
+    async fn post(&mut self, command: impl Command<Answer = bool>) {
+        self.in_flight.push_back(Box::pin(self.link.ask(command)));
+        self.storage.host.sleep(0.0).await;
+    }
+
+    fn live_key(&self) -> u64 {
+        self.key.expect("only our destination takes a live copy")
+    }
+
+    /// Has it delete the bucket's rows with those keys, after all that was sent before.
+    pub async fn erase(&mut self, bucket: BucketId, space: &str, count: u32, keys: Rows) -> Result {
+        self.flush(0).await?;
+        (self.tally, self.is_erasing) = (self.tally.with(count, &keys), true);
+        self.post(TransferErase { key: self.live_key(), bucket, space: space.to_owned(), keys })
+            .await;
+        Ok(())
+    }
+
+    /// Has it do now what would make its seal slow.
+    pub async fn settle(&mut self) -> Result {
+        self.flush(0).await?;
+        let (key, timeout) = (self.live_key(), self.sync_timeout());
+        self.ask(timeout, TransferSettle { key, timeout }).await.map(drop)
     }
 
     /// Waits until no more than so many chunks are on their way.
@@ -133,11 +185,11 @@ impl<'a, H: Host> Receiver<'a, H> {
     }
 
     /// Has it verify the rows, and wait until all its replicas have them.
-    pub async fn seal(&mut self) -> Result {
+    pub async fn seal(&mut self, terms: SealTerms) -> Result {
         if let Some(key) = self.key {
             let (Tally { rows, checksum }, timeout) = (self.tally, self.sync_timeout());
             return self
-                .ask(timeout, TransferSeal { key, rows, checksum, timeout })
+                .ask(timeout, TransferSeal { key, rows, checksum, timeout, terms: Some(terms) })
                 .await
                 .map(drop);
         }

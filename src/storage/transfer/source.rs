@@ -6,12 +6,14 @@ use std::rc::Rc;
 
 use serde::Deserialize;
 
-use super::Volume;
+use super::live::Live;
 use super::receiver::Receiver;
+use super::watch::Watch;
+use super::{Phase, SealTerms, Volume};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
-use crate::storage::error::refusal;
+use crate::storage::error::{Code, Origin, refusal};
 use crate::storage::host::{FOREVER, Host, Time};
 use crate::storage::peers::Peers;
 use crate::storage::role::Reign;
@@ -21,10 +23,7 @@ use crate::storage::{Error, Result, Storage};
 
 /// A destination's master is looked for this long.
 const CONNECT_TIME: Time = 2.0;
-/// A write that keeps a locked bucket waiting for this long is reported.
-const HELD_TIME: Time = 2.0;
 
-/// All in seconds.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default)]
 pub struct SendOptions {
@@ -38,6 +37,8 @@ pub struct SendOptions {
     pub chunk_timeout: Time,
     /// For one wait for replicas that are making progress.
     pub sync_timeout: Time,
+    /// A live copy keeps to `rebalancer_max_bytes_per_second`.
+    pub is_paced: bool,
 }
 
 impl Default for SendOptions {
@@ -48,6 +49,7 @@ impl Default for SendOptions {
             turn_timeout: 300.0,
             chunk_timeout: 10.0,
             sync_timeout: 60.0,
+            is_paced: false,
         }
     }
 }
@@ -59,8 +61,24 @@ pub struct Transfer {
     pub(super) options: SendOptions,
     pub(super) deadline: Time,
     pub(super) copied: Cell<Volume>,
-    /// Set while it waits for writes to end.
-    draining_since: Cell<Option<Time>>,
+    pub(super) schema_mark: u64,
+    /// Since when its buckets take no writes.
+    pub(super) locked_at: Cell<Option<Time>>,
+    /// The buckets whose writes did not end in time.
+    held: RefCell<Vec<BucketId>>,
+    /// The destination may have given a binding seal, so only recovery can take the buckets back.
+    is_bound: Cell<bool>,
+    /// This and what follows are for a large bucket.
+    pub(super) total_rows: Cell<Option<u64>>,
+    pub(super) phase: Cell<Phase>,
+    pub(super) locked_because: Cell<Option<&'static str>>,
+    pub(super) watch: RefCell<Option<Rc<Watch>>>,
+}
+
+impl Transfer {
+    pub(super) fn is_locked(&self) -> bool {
+        self.locked_at.get().is_some()
+    }
 }
 
 /// How a transfer ended.
@@ -72,19 +90,6 @@ pub struct Sent {
     /// The buckets whose writes did not end in time.
     pub held: Vec<BucketId>,
     pub error: Option<Error>,
-}
-
-#[derive(Default)]
-pub struct Outgoing {
-    under_way: RefCell<Vec<Rc<Transfer>>>,
-    pub(super) last_key: Cell<u64>,
-    pub totals: Cell<Volume>,
-}
-
-impl Outgoing {
-    pub fn is_sending_to(&self, replicaset: &ReplicasetId) -> bool {
-        self.under_way.borrow().iter().any(|transfer| transfer.destination == *replicaset)
-    }
 }
 
 impl<H: Host> Storage<H> {
@@ -134,13 +139,21 @@ impl<H: Host> Storage<H> {
             options,
             deadline: self.host.after(options.timeout),
             copied: Cell::new(Volume::of_buckets(buckets.len())),
-            draining_since: Cell::new(None),
+            schema_mark: self.host.schema_mark(),
+            locked_at: Cell::default(),
+            held: RefCell::default(),
+            is_bound: Cell::default(),
+            total_rows: Cell::default(),
+            phase: Cell::default(),
+            locked_because: Cell::default(),
+            watch: RefCell::default(),
         });
         let under_way = &self.outgoing.under_way;
         under_way.borrow_mut().push(transfer.clone());
         let _listed = Finally(|| under_way.borrow_mut().retain(|t| !Rc::ptr_eq(t, &transfer)));
-        let result = self.carry_out(&transfer, sent).await;
-        sent.volume = transfer.copied.get();
+        let result = Box::pin(self.carry_out(&transfer, sent)).await;
+        self.end_pause(&transfer);
+        (sent.volume, sent.held) = (transfer.copied.get(), transfer.held.take());
         result
     }
 
@@ -152,6 +165,7 @@ impl<H: Host> Storage<H> {
         let Transfer { buckets, destination, reign, options, .. } = &**transfer;
         // A missing replica is found before any write is refused for nothing.
         self.await_replicas(self.within(transfer, options.sync_timeout)).await?;
+        transfer.total_rows.set(self.count_if_large(buckets).await?);
         let take_turn = async || self.begin_move(self.within(transfer, options.turn_timeout)).await;
         let (_turn, mut receiver) = if turns::order(&self.place().replicaset, destination).is_lt() {
             (take_turn().await?, self.reserve(transfer).await?)
@@ -160,13 +174,15 @@ impl<H: Host> Storage<H> {
             (take_turn().await?, receiver)
         };
 
-        self.check_authority(*reign)?;
-        self.check_sendable(buckets)?;
-        self.turn(*reign, buckets, Status::Readonly, None).await?;
-        if let Err(error) = self.copy_locked(transfer, &mut receiver, sent).await {
-            // That is safe without asking anyone, since `sent` was never written. If it fails,
+        // It refuses writes that take no reference until the bucket has left.
+        let watcher = self.watch_if_live(transfer, &receiver);
+        if let Err(error) = self.copy_and_seal(transfer, &mut receiver).await {
+            drop(watcher);
+            // No master of either side can have taken the transfer forward. If this fails,
             // recovery reaches the same end.
-            _ = self.turn(*reign, buckets, Status::Active, None).await;
+            if transfer.is_locked() && !transfer.is_bound.get() {
+                _ = self.unlock(transfer).await;
+            }
             return Err(error);
         }
 
@@ -174,6 +190,7 @@ impl<H: Host> Storage<H> {
         // error it is recovery that decides.
         self.turn(*reign, buckets, Status::Sent, None).await?;
         sent.have_left = true;
+        self.outgoing.must_lock.borrow_mut().retain(|id, _| !buckets.contains(id));
         receiver.activate().await
     }
 
@@ -186,35 +203,104 @@ impl<H: Host> Storage<H> {
         self.host.with_master(&place.config, &transfer.destination, deadline, reserve).await
     }
 
-    /// Takes `readonly` buckets to where all replicas of the destination have all their rows.
-    async fn copy_locked(
-        &self,
-        transfer: &Transfer,
-        receiver: &mut Receiver<'_, H>,
-        sent: &mut Sent,
-    ) -> Result {
-        let Transfer { buckets, destination, reign, options, .. } = transfer;
-        transfer.draining_since.set(Some(self.host.now()));
-        sent.held = self.drain(buckets, self.within(transfer, options.drain_timeout)).await;
-        transfer.draining_since.set(None);
-        if let Some(id) = sent.held.first() {
-            return Err(Error::timeout(format!("a write is using bucket {id}")));
+    /// Begins to watch a large bucket, unless it must be locked while it is copied.
+    fn watch_if_live(&self, transfer: &Transfer, receiver: &Receiver<'_, H>) -> Option<H::Watcher> {
+        let id = transfer.total_rows.get().map(|_| transfer.buckets[0])?;
+        let known = self.outgoing.must_lock.borrow().get(&id).copied();
+        let reason = known.or((!receiver.is_current())
+            .then_some("the destination runs an earlier release, or upstream"));
+        let watcher = if reason.is_none() { self.host.watch(id) } else { None };
+        match watcher {
+            Some(_) => _ = transfer.watch.replace(Some(Rc::new(Watch::new(H::MOST_CHANGED_KEYS)))),
+            None => transfer
+                .locked_because
+                .set(reason.or(Some("a space has foreign keys, or a bitset for its shard index"))),
         }
+        watcher
+    }
+
+    /// Records `readonly`, and waits for the writes under way here.
+    pub(super) async fn lock(&self, transfer: &Transfer) -> Result {
+        let Transfer { buckets, reign, options, .. } = transfer;
+        self.check_authority(*reign)?;
+        self.check_sendable(buckets)?;
+        transfer.locked_at.set(Some(self.host.now()));
+        self.turn(*reign, buckets, Status::Readonly, None).await?;
+        transfer
+            .held
+            .replace(self.drain(buckets, self.within(transfer, options.drain_timeout)).await);
+        let held = transfer.held.borrow().first().copied();
+        held.map_or(Ok(()), |id| Err(Error::timeout(format!("a write is using bucket {id}"))))
+    }
+
+    pub(super) async fn unlock(&self, transfer: &Transfer) -> Result {
+        let mut ids = transfer.buckets.clone();
+        ids.retain(|&id| matches!(self.status(id), Some(Status::Readonly | Status::Sending)));
+        self.turn(transfer.reign, &ids, Status::Active, None).await?;
+        self.end_pause(transfer);
+        Ok(())
+    }
+
+    /// Takes locked buckets to `sending`, on every instance that could become master.
+    pub(super) async fn mark(&self, transfer: &Transfer) -> Result {
+        let Transfer { buckets, destination, reign, options, .. } = transfer;
         self.check_authority(*reign)?;
         let deadline = self.within(transfer, options.sync_timeout + options.drain_timeout);
         self.settle_replicas(buckets, options.drain_timeout, deadline).await?;
-
-        self.turn(*reign, buckets, Status::Sending, Some(destination)).await?;
+        self.outwait_leases().await;
+        // An heir may have unlocked them, and taken writes.
+        if let Some(&id) = buckets.iter().find(|&&id| self.status(id) != Some(Status::Readonly)) {
+            return Err(refusal!(WrongBucket, id, "another master has changed its record"));
+        }
+        self.stake(*reign, buckets, self.path(buckets, Status::Sending, Some(destination))?)
+            .await?;
         // Whichever replica becomes master will now ask the destination before it takes the
         // buckets back, and will not use the generation again.
         self.await_replicas(self.within(transfer, options.sync_timeout)).await?;
-        self.check_authority(*reign)?;
-        let generation = |&id: &BucketId| self.host.record(id).map_or(0, |r| r.generation);
-        receiver.open(buckets.iter().map(generation).collect()).await?;
+        self.check_untouched(*reign, buckets)
+    }
 
-        let counts = self.copy(transfer, receiver).await?;
-        receiver.seal().await?;
-        self.check_no_gain(buckets, &counts).await
+    pub(super) fn generations(&self, transfer: &Transfer) -> Vec<u64> {
+        transfer
+            .buckets
+            .iter()
+            .map(|&id| self.host.record(id).map_or(0, |r| r.generation))
+            .collect()
+    }
+
+    /// Takes the buckets to where all replicas of the destination have all their rows.
+    async fn copy_and_seal(&self, transfer: &Transfer, receiver: &mut Receiver<'_, H>) -> Result {
+        let watch = transfer.watch.borrow().clone();
+        let Some(watch) = watch else {
+            self.lock(transfer).await?;
+            self.mark(transfer).await?;
+            receiver.open(self.generations(transfer)).await?;
+            transfer.phase.set(Phase::Copying);
+            let counts = self.copy(transfer, receiver).await?;
+            self.check_no_gain(&transfer.buckets, &counts).await?;
+            return self.seal(transfer, receiver, None).await;
+        };
+        Box::pin(Live { storage: self, transfer, receiver, watch }.copy()).await?;
+        self.seal(transfer, receiver, self.generations(transfer).pop()).await
+    }
+
+    /// A binding seal lets an heir of this master finish the transfer.
+    async fn seal(
+        &self,
+        transfer: &Transfer,
+        receiver: &mut Receiver<'_, H>,
+        generation: Option<u64>,
+    ) -> Result {
+        self.check_untouched(transfer.reign, &transfer.buckets)?;
+        let may_have_heir = self.host.term().is_none() && !self.others().is_empty();
+        let is_binding = may_have_heir && receiver.is_current();
+        transfer.phase.set(Phase::HandingOver);
+        transfer.is_bound.set(is_binding);
+        receiver.seal(SealTerms { is_binding, generation }).await.inspect_err(|error| {
+            // Any other error may be that of a caller's fiber, which left the work running.
+            let is_refusal = !matches!(error.code(), Code::Plain | Code::Other);
+            transfer.is_bound.set(is_binding && !(is_refusal && error.origin() == Origin::Refused));
+        })
     }
 
     /// Returns the rows copied, by space and bucket.
@@ -246,16 +332,6 @@ impl<H: Host> Storage<H> {
             }
         }
         Ok(())
-    }
-
-    /// Names a locked bucket that a write has kept waiting for long.
-    pub(in crate::storage) fn held_bucket(&self) -> Option<String> {
-        self.outgoing.under_way.borrow().iter().find_map(|transfer| {
-            transfer.draining_since.get().filter(|since| since + HELD_TIME < self.host.now())?;
-            let id = transfer.buckets.iter().find(|&&id| self.host.references(id).writes > 0)?;
-            let (from, to) = (&self.place().replicaset, &transfer.destination);
-            Some(format!("replicaset {from} cannot send to {to}: a write is using bucket {id}"))
-        })
     }
 }
 

@@ -257,3 +257,47 @@ t.test('crud writes no row to a destination that has yet to hear of its bucket',
     t.eq(rows_on(pair.b1), inserted and 2 or 1, 'the rows that were acknowledged')
     t.ok(inserted or err.err:find('TRANSFER_IS_IN_PROGRESS'), err)
 end)
+
+t.test('no write of ten writers fails while large buckets go back and forth', function()
+    local pair, buckets, size = start({ rebalancer_mode = 'off' }), 2, 10000
+    pair.a1:exec(function(count, rows)
+        box.atomic(function()
+            for id = 1, count * rows do
+                box.space.people:insert({ id, id % count + 1, 'filler', 0 })
+            end
+        end)
+    end, buckets, size)
+    pair.router:exec(function(count)
+        local fiber = require('fiber')
+        app.run = { last = 1e6, failures = {}, writers = {} }
+        for i = 1, 10 do
+            app.run.writers[i] = fiber.new(function()
+                while not app.run.is_over do
+                    app.run.last = app.run.last + 1
+                    local row = { app.run.last, app.run.last % count + 1, 'Ada', 36 }
+                    local _, err = require('crud').insert('people', row)
+                    app.run.failures[#app.run.failures + 1] = err and tostring(err)
+                    fiber.sleep(0.005)
+                end
+            end)
+            app.run.writers[i]:set_joinable(true)
+        end
+    end, buckets)
+    for round = 1, tonumber(os.getenv('ROUNDS')) or 4 do
+        local from, to = pair.replicasets[2 - round % 2], pair.replicasets[round % 2 + 1]
+        for id = 1, buckets do
+            transfers.must_send(from[1], id, to)
+        end
+    end
+    local failures, written = pair.router:exec(function()
+        app.run.is_over = true
+        for _, writer in ipairs(app.run.writers) do
+            assert(writer:join())
+        end
+        return app.run.failures, app.run.last - 1e6
+    end)
+    t.eq(failures, {})
+    t.wait('each row to be there once', function()
+        return rows_on(pair.a1) + rows_on(pair.b1) == buckets * size + written
+    end)
+end)

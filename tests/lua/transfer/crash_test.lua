@@ -12,12 +12,13 @@ local cluster = shared(function()
     return Cluster.start({ config = { rebalancer_mode = 'off', bucket_count = 100 } })
 end)
 
--- Who is killed, at which change, and which replicaset must own the bucket in the end.
+-- Who is killed, at which change, and which replicaset must own the bucket in the end. With
+-- `goes_on`, a replica that takes over finishes the transfer instead.
 local POINTS = {
     { 'a', 'readonly', 'before', 'a' },
     { 'a', 'readonly', 'after', 'a' },
     { 'a', 'sending', 'after', 'a' },
-    { 'a', 'sent', 'before', 'a' },
+    { 'a', 'sent', 'before', 'a', goes_on = true },
     { 'a', 'sent', 'after', 'b' },
     { 'a', 'garbage', 'after', 'b' },
     { 'a', 'absent', 'before', 'b' },
@@ -60,9 +61,13 @@ local function crash(point, fails_over)
         local group = victim.replicaset
         cluster():set_writable(victim == group[1] and group[2] or group[1], true)
     end
+    local owner = fails_over and point.goes_on and 'b' or point[4]
+    if owner ~= point[4] then
+        transfers.wait_holding(transfers.master(cluster().b), bucket, 'active', ROWS)
+    end
     cluster():start_storage(victim, not fails_over)
-    t.eq(transfers.wait_one_owner(cluster(), bucket, ROWS), point[4])
-    t.eq(probe.writer(cluster().router, bucket), transfers.master(cluster()[point[4]]).name)
+    t.eq(transfers.wait_one_owner(cluster(), bucket, ROWS), owner)
+    t.eq(probe.writer(cluster().router, bucket), transfers.master(cluster()[owner]).name)
 end
 
 for _, point in ipairs(POINTS) do

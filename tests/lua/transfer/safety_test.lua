@@ -331,7 +331,7 @@ t.test(
         t.eq(sent, nil)
         t.contains(t.show(err), cluster.b2.id)
         t.eq(transfers.holding(cluster.a1, 1), { 'active', count })
-        transfers.wait_holding(cluster.b1, 1, 'absent', 0)
+        transfers.wait_holding(cluster.b1, 1, 'garbage', 0)
         cluster.b2:thaw()
         t.eq(transfers.wait_one_owner(cluster, 1, count), 'a')
     end

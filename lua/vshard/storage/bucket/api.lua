@@ -39,7 +39,7 @@ local api = {}
 
 for suffix, is_write in pairs({ ro = false, rw = true }) do
     api['bucket_ref' .. suffix] = function(id)
-        return refs.take(id, is_write)
+        return refs.take_patiently(id, is_write)
     end
     api['bucket_unref' .. suffix] = function(id)
         return refs.drop(id, is_write)
@@ -50,7 +50,7 @@ end
 ---@param mode 'read'|'write'
 ---@return true?, vshard.Error?
 function api.bucket_ref(id, mode)
-    return refs.take(id, refs.is_write(mode))
+    return refs.take_patiently(id, refs.is_write(mode))
 end
 
 ---@param id integer

@@ -61,6 +61,28 @@ function refs.take(id, is_write)
     return true
 end
 
+---Like `take`, but waits out a transfer's hand-over. crud repeats a refused call once, wherever
+---the refusal points, so that must be an owner that takes writes.
+---@param id integer
+---@param is_write boolean
+---@return true?, vshard.Error?
+function refs.take_patiently(id, is_write)
+    local is_taken, refusal = refs.take(id, is_write)
+    if is_taken then
+        return true
+    end
+    id = check_id(id)
+    if not buckets.is_id(id) then
+        return nil, refusal
+    end
+    local is_over = driver.finish(state.core:await_hand_over(id))
+    is_taken, refusal = refs.take(id, is_write)
+    if refusal and not is_over then
+        refusal.destination = nil
+    end
+    return is_taken, refusal
+end
+
 ---@param id integer
 ---@param is_write boolean
 ---@return true?, vshard.Error?

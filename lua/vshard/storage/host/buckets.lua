@@ -5,6 +5,7 @@ local buckets = require('vshard.storage.bucket.records')
 
 -- Upstream ignores this key.
 local PLAN_KEY = 'vshard_bootstrap'
+local HAS_SYNC_TRANSACTIONS = not (_TARANTOOL:find('^2%.') or _TARANTOOL:find('^3%.0%.'))
 
 ---@class vshard.Change
 ---@field op 'insert'|'replace'|'delete'|'plan'
@@ -73,7 +74,11 @@ function functions.commit(changes)
     if box.is_in_txn() then
         apply(changes)
     else
-        atomic(apply, changes)
+        -- A deposed leader with an asynchronous change that nobody has seen cannot rejoin.
+        local is_sync = HAS_SYNC_TRANSACTIONS and box.cfg.election_mode ~= 'off'
+        atomic(function()
+            apply(changes)
+        end, is_sync and { is_sync = true } or nil)
     end
 end
 

@@ -7,6 +7,10 @@ local state = require('vshard.storage.state')
 
 local is_flowing = members.is_flowing
 
+-- From 2.11 on, an instance refuses the changes that a deposed leader had not replicated.
+local MAJOR, MINOR = _TARANTOOL:match('^(%d+)%.(%d+)')
+local IS_FENCED = tonumber(MAJOR) > 2 or tonumber(MINOR) >= 11
+
 -- Where Tarantool has no barrier, setting this option to the value that it has is one: it is a
 -- round trip to the log's thread, by the queue that writes take.
 local flush_log = box.ctl.wal_sync
@@ -19,6 +23,22 @@ function functions.flush_log(ticket)
     host.spawn('vshard.flush_log', function()
         native.complete(ticket, pcall(flush_log))
     end)
+end
+
+---@return integer?
+function functions.term()
+    return IS_FENCED and box.cfg.election_mode ~= 'off' and box.info.election.term or nil
+end
+
+---@return { term: integer, quorum: integer }?
+function functions.election()
+    local term = functions.term()
+    if term and box.info.election.state == 'leader' then
+        local voters = box.space._cluster:len()
+        local votes = math.min(box.info.synchro.quorum, voters)
+        -- With less than a majority, two leaders can be elected at once.
+        return { term = term, quorum = votes > voters / 2 and votes or 2 ^ 31 }
+    end
 end
 
 ---@return integer

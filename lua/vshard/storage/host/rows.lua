@@ -1,6 +1,9 @@
 -- `Host` on the sharded spaces.
 
+local changes = require('vshard.storage.bucket.rows.changes')
+local keys = require('vshard.storage.bucket.rows.keys')
 local rows = require('vshard.storage.bucket.rows')
+local schema = require('vshard.storage.bucket.rows.schema')
 
 local functions = {
     size = rows.size,
@@ -8,6 +11,11 @@ local functions = {
     open_rows = rows.open,
     store_rows = rows.insert,
     open_eraser = rows.eraser,
+    watch = changes.watch,
+    has_open_transactions = changes.has_open_transactions,
+    schema_mark = schema.mark,
+    read_keys = keys.read,
+    erase_keys = keys.erase,
 }
 
 ---@return string[]
@@ -23,6 +31,13 @@ end
 ---@return boolean ok, any err
 function functions.check_spaces(names)
     return pcall(rows.check, names)
+end
+
+---@param space_name string
+---@param bytes string
+---@return boolean ok, any keys_or_error
+function functions.keys_of(space_name, bytes)
+    return pcall(keys.of, box.space[space_name], bytes)
 end
 
 ---@param reader vshard.RowReader

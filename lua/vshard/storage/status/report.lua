@@ -64,6 +64,7 @@ function parts.state()
         position = { number = box.info.id, vclock = box.info.vclock, serves = state.says_master },
         rebalancer = condition.rebalancer,
         sender = condition.sender,
+        large_transfers = condition.large_transfers,
         schema_obstacle = found.obstacle,
         collector_problem = found.collector,
     }

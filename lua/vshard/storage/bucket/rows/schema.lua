@@ -69,4 +69,14 @@ function schema.version()
     return box.info.schema_version or box.internal.schema_version()
 end
 
+---@return number mark Changes with the version, and when a sharded space is truncated.
+function schema.mark()
+    local mark = tonumber(schema.version())
+    for _, space in ipairs(schema.spaces()) do
+        local truncations = box.space._truncate:get(space.id)
+        mark = mark + 2 ^ 32 * (truncations and tonumber(truncations[2]) % 2 ^ 10 or 0)
+    end
+    return mark --[[@as number]]
+end
+
 return schema

@@ -66,9 +66,10 @@ end
 ---A trigger on one space can alter rows that have arrived before, in any space. Watches for that.
 ---@param space any
 ---@param id integer
----@param bytes string
+---@param job fun(): integer
+---@param doomed table<string, true> The rows of the space that `job` is to delete.
 ---@return integer count
-local function insert_watched(space, id, bytes)
+local function run_watched(space, id, job, doomed)
     local own_fiber, watchers, altered_space, altered_row = fiber.id(), {}, nil, nil
     local ok, result = pcall(function()
         for _, other in ipairs(schema.spaces()) do
@@ -76,13 +77,15 @@ local function insert_watched(space, id, bytes)
             watchers[other] = other:on_replace(function(old, new)
                 if old and fiber.id() == own_fiber and shard_index.bucket(key_of(old)) == id then
                     local row = msgpack.encode(old)
-                    if row ~= msgpack.encode(new) then
+                    if other == space and doomed[row] and new == nil then
+                        doomed[row] = nil
+                    elseif row ~= msgpack.encode(new) then
                         altered_space, altered_row = other, row
                     end
                 end
             end)
         end
-        return insert_rows(space, id, bytes)
+        return job()
     end)
     for other, watcher in pairs(watchers) do
         -- The space may have been dropped meanwhile.
@@ -93,6 +96,8 @@ local function insert_watched(space, id, bytes)
     elseif altered_row then
         local reason = ('a trigger on space %s changed or deleted it'):format(space.name)
         reject(id, altered_space, altered_row, reason)
+    elseif next(doomed) then
+        reject(id, space, next(doomed), 'a trigger kept it from being replaced')
     end
     return result
 end
@@ -106,7 +111,32 @@ function write.insert(space_name, id, bytes)
     local space = schema.space(space_name)
     scan.pay_for(bytes)
     return write.transact(consts.BUCKET_EVENT.RECV, space, id, function()
-        return (schema.has_triggers(space) and insert_watched or insert_rows)(space, id, bytes)
+        if not schema.has_triggers(space) then
+            return insert_rows(space, id, bytes)
+        end
+        return run_watched(space, id, function()
+            return insert_rows(space, id, bytes)
+        end, {})
+    end)
+end
+
+---Deletes the rows that `find` gives and no others, in one transaction, or raises an error.
+---@param space any
+---@param id integer
+---@param find fun(): string[]
+function write.delete(space, id, find)
+    write.transact(consts.BUCKET_EVENT.GC, space, id, function()
+        local found, doomed = find(), {}
+        local function delete()
+            return (scan.must(native.delete_rows(space.id, table.concat(found))))
+        end
+        if not schema.has_triggers(space) then
+            return delete()
+        end
+        for _, row in ipairs(found) do
+            doomed[row] = true
+        end
+        return run_watched(space, id, delete, doomed)
     end)
 end
 

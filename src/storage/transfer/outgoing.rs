@@ -1,0 +1,139 @@
+//! The transfers that leave this instance, as others see them: callers who meet a locked bucket,
+//! and the status.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Volume;
+use super::source::Transfer;
+use super::watch::Watch;
+use crate::bucket::BucketId;
+use crate::config::ReplicasetId;
+use crate::storage::Storage;
+use crate::storage::host::{Host, Time};
+use crate::storage::wait::{Finally, Wait};
+
+/// A write that keeps a locked bucket waiting for this long is reported.
+const HELD_TIME: Time = 2.0;
+/// crud tries twice, and gives each try two seconds.
+const HOLD_TIME: Time = 1.0;
+/// Each of them takes one of the `net_msg_max` requests that the instance can work on.
+const MOST_HELD_CALLS: u32 = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Preparing,
+    Copying,
+    CatchingUp,
+    HandingOver,
+}
+
+/// The transfer of a large bucket, as the status shows it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LargeTransfer {
+    pub bucket: BucketId,
+    pub destination: ReplicasetId,
+    pub phase: Phase,
+    /// Rows copied, of those that the bucket had at the start.
+    pub rows: u64,
+    pub total_rows: u64,
+    /// Changed rows that have yet to be sent.
+    pub backlog: usize,
+    /// Why it takes no writes while it is copied.
+    #[serde(default)]
+    pub locked_because: Option<String>,
+}
+
+/// The times for which transfers have kept their buckets from taking writes.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Pauses {
+    count: u64,
+    seconds: Time,
+    longest: Time,
+}
+
+#[derive(Default)]
+pub struct Outgoing {
+    pub(super) under_way: RefCell<Vec<Rc<Transfer>>>,
+    pub(super) last_key: Cell<u64>,
+    /// Large buckets whose live copy has failed in a way that would repeat, and why.
+    pub(super) must_lock: RefCell<BTreeMap<BucketId, &'static str>>,
+    held_calls: Cell<u32>,
+    pub totals: Cell<Volume>,
+    pub pauses: Cell<Pauses>,
+}
+
+impl Outgoing {
+    fn find(&self, id: BucketId) -> Option<Rc<Transfer>> {
+        self.under_way.borrow().iter().find(|transfer| transfer.buckets.contains(&id)).cloned()
+    }
+
+    pub(super) fn watch_of(&self, id: BucketId) -> Option<Rc<Watch>> {
+        self.find(id)?.watch.borrow().clone()
+    }
+
+    pub(super) fn is_locking(&self, id: BucketId) -> bool {
+        self.find(id).is_some_and(|transfer| transfer.is_locked())
+    }
+
+    pub fn is_sending_to(&self, replicaset: &ReplicasetId) -> bool {
+        self.under_way.borrow().iter().any(|transfer| transfer.destination == *replicaset)
+    }
+
+    pub fn large(&self) -> Vec<LargeTransfer> {
+        let describe = |transfer: &Rc<Transfer>| {
+            Some(LargeTransfer {
+                total_rows: transfer.total_rows.get()?,
+                bucket: transfer.buckets[0],
+                destination: transfer.destination.clone(),
+                phase: transfer.phase.get(),
+                rows: transfer.copied.get().rows,
+                backlog: transfer.watch.borrow().as_ref().map_or(0, |watch| watch.backlog()),
+                locked_because: transfer.locked_because.get().map(str::to_owned),
+            })
+        };
+        self.under_way.borrow().iter().filter_map(describe).collect()
+    }
+}
+
+impl<H: Host> Storage<H> {
+    /// The transfer's buckets take writes again, here or at the destination, or are left to
+    /// recovery.
+    pub(super) fn end_pause(&self, transfer: &Transfer) {
+        if let Some(pause) = transfer.locked_at.take().map(|at| self.host.now() - at) {
+            self.outgoing.pauses.update(|Pauses { count, seconds, longest }| Pauses {
+                count: count + 1,
+                seconds: seconds + pause,
+                longest: longest.max(pause),
+            });
+            self.changed.announce();
+        }
+    }
+
+    /// Holds a caller who was refused a locked bucket, and who may not try again and again as a
+    /// router does. Returns whether the bucket's record now leads to an owner that takes writes.
+    pub async fn await_hand_over(&self, id: BucketId) -> bool {
+        let (held, is_over) = (&self.outgoing.held_calls, || !self.outgoing.is_locking(id));
+        if !self.host.may_wait() || held.get() >= MOST_HELD_CALLS {
+            return is_over();
+        }
+        held.update(|held| held + 1);
+        let _end = Finally(|| held.update(|held| held - 1));
+        self.host.until(&self.changed, self.host.after(HOLD_TIME), is_over).await
+    }
+
+    /// Names a locked bucket that a write has kept waiting for long.
+    pub(in crate::storage) fn held_bucket(&self) -> Option<String> {
+        self.outgoing.under_way.borrow().iter().find_map(|transfer| {
+            transfer.locked_at.get().filter(|since| since + HELD_TIME < self.host.now())?;
+            let id = transfer.buckets.iter().find(|&&id| self.host.references(id).writes > 0)?;
+            let (from, to) = (&self.place().replicaset, &transfer.destination);
+            Some(format!("replicaset {from} cannot send to {to}: a write is using bucket {id}"))
+        })
+    }
+}
