@@ -22,6 +22,9 @@ local SCENARIOS = {
     'one_fiber',
     'large_args',
     'map_callrw',
+    'many_keys',
+    'crud_get',
+    'crud_replace',
     'switchover',
     'crash',
     'frozen',
@@ -47,11 +50,16 @@ local function describe_run(settings)
     local cpuinfo = files.read('/proc/cpuinfo')
     local upstream = settings.runs.upstream and os.getenv('VSHARD_UPSTREAM')
     local scale = settings.scale == 1 and '' or (', sizes × %g'):format(settings.scale)
+    local baseline = 'upstream'
+    for _, side in ipairs({ 'net.box', 'previous', 'upstream' }) do
+        baseline = settings.runs[side] and side or baseline
+    end
+    local rival = baseline == 'previous' and ', against the previous release' or ''
     return {
-        name = 'Tarantool ' .. _TARANTOOL:match('%d+%.%d+') .. scale,
+        name = 'Tarantool ' .. _TARANTOOL:match('%d+%.%d+') .. scale .. rival,
         tarantool = _TARANTOOL:match('[%d.]+'),
         upstream = upstream and dofile(upstream .. '/vshard/consts.lua').VERSION or nil,
-        baseline = settings.runs['net.box'] and not upstream and 'net.box' or 'upstream',
+        baseline = baseline,
         machine = {
             cpu = cpuinfo:match('model name%s*: ([^\n]+)') or jit.arch,
             cores = select(2, cpuinfo:gsub('processor%s*:', '')),
@@ -90,11 +98,13 @@ save()
 say(figures.conditions(run) .. '\nEach figure is a median, with the range of the rounds.\n')
 for _, name in ipairs(settings.scenarios) do
     local started = clock.monotonic()
-    local ok, result = xpcall(measure, debug.traceback, name, settings)
+    local ok, result, why_not = xpcall(measure, debug.traceback, name, settings)
     clusters.stop_all(not ok)
     if not ok then
         table.insert(broken, name)
         say(('%s failed: %s\n'):format(name, result))
+    elseif not result then
+        say(('%s is skipped: %s\n'):format(name, why_not))
     elseif next(result.rounds) then
         table.insert(run.results, result)
         save()

@@ -16,6 +16,12 @@ function calls.rate(times)
     return { key = 'rate', label = 'Calls', unit = '/s', higher_is_better = true, times = times }
 end
 
+---@param times? number its target
+---@return bench.Metric
+function calls.cpu(times)
+    return { key = 'cpu', label = 'Router CPU per call', unit = 'µs', times = times }
+end
+
 ---@return bench.Metric
 function calls.p99()
     return { key = 'p99', label = 'p99 latency', unit = 'µs', times = 1 }
@@ -29,6 +35,10 @@ end
 ---@field bytes? integer
 ---@field replicasets? integer
 ---@field map? boolean
+---@field caller? string see `bench.CallWork`, as for the next two; such calls need a router
+---@field rows? integer
+---@field keys? integer
+---@field prepare? fun(cluster: table)
 
 ---@param settings bench.Settings
 ---@param plan bench.CallPlan
@@ -41,9 +51,15 @@ function calls.scenario(settings, plan)
             fibers = plan.fibers,
             bytes = plan.bytes or calls.SMALL_BYTES,
             map = plan.map,
+            caller = plan.caller,
+            rows = plan.rows,
+            keys = plan.keys,
             uris = clusters.master_uris(cluster),
         }
-        local is_routed = side == 'ours' or side == 'upstream'
+        if plan.prepare then
+            plan.prepare(cluster)
+        end
+        local is_routed = side ~= 'net.box' and side ~= 'limit'
         local client = is_routed and cluster.router or cluster:add_node('client'):spawn()
         local function run(seconds)
             if side == 'limit' then
@@ -58,8 +74,8 @@ function calls.scenario(settings, plan)
     end
     return {
         title = plan.title,
-        limit = 'bare IPROTO calls from a minimal pipelined client',
-        has_net_box = true,
+        limit = not plan.caller and 'bare IPROTO calls from a minimal pipelined client' or nil,
+        has_net_box = not plan.caller,
         rounds = 5,
         metrics = plan.metrics,
         open = open,

@@ -49,7 +49,7 @@ end
 ---@param settings bench.Settings
 ---@return string
 function clusters.kind(side, settings)
-    if side == 'ours' or side == 'upstream' then
+    if side == 'ours' or side == 'upstream' or side == 'previous' then
         return side
     end
     return settings.runs.upstream and 'upstream' or 'ours'
@@ -78,7 +78,7 @@ end
 
 ---A bootstrapped cluster of auto replicasets whose `router` knows every bucket.
 ---@param kind string
----@param shape {replicasets: integer, size: integer, buckets: integer?}
+---@param shape {replicasets: integer, size: integer, buckets: integer?, options: table?}
 ---@return table
 function clusters.start(kind, shape)
     local cluster = Cluster.new({ kind = kind })
@@ -90,6 +90,9 @@ function clusters.start(kind, shape)
         memtx_memory = MEMTX_MEMORY,
         feedback_enabled = false,
     }
+    for name, value in pairs(shape.options or {}) do
+        cluster.config[name] = value
+    end
     local queue = {}
     for i = 1, shape.replicasets do
         queue[i] = cluster:describe_replicaset(shape.size)

@@ -68,7 +68,6 @@ end
 ---@field title string
 ---@field metrics bench.Metric[]
 ---@field rounds integer
----@field fewer_rounds? table<bench.Side, integer>
 ---@field period number seconds between those polls of upstream's that decide this scenario
 ---@field run fun(cluster: table): table<string, number>
 
@@ -94,7 +93,6 @@ function failover.scenario(settings, plan)
         title = plan.title,
         limit = 'the promotion itself and one bare write',
         rounds = plan.rounds,
-        fewer_rounds = plan.fewer_rounds,
         metrics = plan.metrics,
         open = open,
     }

@@ -19,6 +19,9 @@ local DISBALANCE = 0.01
 -- A balance that lasts this long is the end, not a pause between two transfers.
 local QUIET_SECONDS = 0.3
 
+-- The most that upstream allows, and our default. Its own default is 1.
+local BEST_SETTINGS = { rebalancer_max_sending = 15 }
+
 -- Replicas catch up after each slice of the rows.
 local LOAD_SLICE = 250000
 
@@ -26,10 +29,12 @@ local LOAD_SLICE = 250000
 ---@param kind string
 ---@param data bench.Data
 ---@param share number of each replicaset's buckets, the part that gets its rows
+---@param options? table
 ---@return table cluster
 ---@return integer[] filled the buckets that got rows
-local function prepare(kind, data, share)
-    local cluster = clusters.start(kind, { replicasets = 2, size = 2, buckets = data.buckets })
+local function prepare(kind, data, share, options)
+    local shape = { replicasets = 2, size = 2, buckets = data.buckets, options = options }
+    local cluster = clusters.start(kind, shape)
     local filled = {}
     local newcomer = cluster:describe_replicaset(2)
     Cluster.each(cluster.replicasets, function(replicaset)
@@ -145,9 +150,10 @@ end
 ---@param kind string
 ---@param data bench.Data
 ---@param write_rate number
+---@param options? table
 ---@return table<string, number>
-local function rebalance(kind, data, write_rate)
-    local cluster = prepare(kind, data, 1)
+local function rebalance(kind, data, write_rate, options)
+    local cluster = prepare(kind, data, 1, options)
     -- The rebalancer, on a1, is told last: it never meets an instance with the old config.
     cluster:apply({ cluster.router, cluster.a2, cluster.b1, cluster.b2 })
     clusters.discover(cluster.router)
@@ -208,6 +214,7 @@ end
 ---@field data bench.Data
 ---@field write_rate number writes a second
 ---@field rounds integer
+---@field shows_defaults? boolean upstream also runs on its default settings
 ---@field targets {seconds: number?, rate: number?, slowest: number?, memory: number?}
 
 ---@param settings bench.Settings
@@ -222,9 +229,16 @@ function growth.scenario(settings, plan)
         ),
         limit = 'a plain copy of as many rows, with no writes and no deletion',
         rounds = plan.rounds,
-        fewer_rounds = { upstream = 1, limit = 1 },
+        limit_rounds = 1,
+        is_tuned = plan.shows_defaults,
         metrics = {
-            { key = 'seconds', label = 'Until collected', unit = 's', times = targets.seconds },
+            {
+                key = 'seconds',
+                label = 'Until collected (both send 15 buckets at a time)',
+                default_label = 'Until collected (both on defaults: 15 against 1)',
+                unit = 's',
+                times = targets.seconds,
+            },
             {
                 key = 'rate',
                 label = 'Rows moved',
@@ -239,7 +253,8 @@ function growth.scenario(settings, plan)
         open = function(side)
             return function()
                 local run = side == 'limit' and plain_copy or rebalance
-                return run(clusters.kind(side, settings), data, plan.write_rate)
+                local options = side == 'upstream' and BEST_SETTINGS or nil
+                return run(clusters.kind(side, settings), data, plan.write_rate, options)
             end
         end,
     }

@@ -9,6 +9,7 @@ local Cluster = require('harness.cluster')
 ---@field higher_is_better? boolean
 ---@field times? number the target: this many times better than upstream, by the medians
 ---@field at_most? number the target: no round of ours exceeds this
+---@field default_label? string if it is also shown against `defaults`, its label there
 ---@field samples? table<bench.Side, number[]>
 
 ---@alias bench.Round fun(round: integer, rounds: integer): table<string, number>
@@ -18,7 +19,8 @@ local Cluster = require('harness.cluster')
 ---@field limit? string what the side `limit` does; absent where there is none
 ---@field has_net_box? boolean whether bare net.box can do this work
 ---@field rounds integer
----@field fewer_rounds? table<bench.Side, integer> for the slow sides
+---@field limit_rounds? integer if the limit has fewer; the other sides always have as many
+---@field is_tuned? boolean upstream gets better settings than its own, and also runs as `defaults`
 ---@field at_once? boolean whether the sides are measured together, not in turn
 ---@field metrics bench.Metric[]
 ---@field open fun(side: bench.Side): bench.Round
@@ -30,18 +32,46 @@ local Cluster = require('harness.cluster')
 ---@field rounds table<bench.Side, integer>
 ---@field metrics bench.Metric[]
 
+---The metrics, each followed by its comparison with `defaults`, if it has one.
+---@param metrics bench.Metric[]
+---@return bench.Metric[]
+local function with_defaults(metrics)
+    local all = {}
+    for _, metric in ipairs(metrics) do
+        table.insert(all, metric)
+        local samples = metric.samples or {}
+        if metric.default_label and samples.defaults then
+            table.insert(all, {
+                key = metric.key .. '_by_default',
+                label = metric.default_label,
+                unit = metric.unit,
+                higher_is_better = metric.higher_is_better,
+                samples = { ours = samples.ours, upstream = samples.defaults },
+            })
+        end
+    end
+    return all
+end
+
 ---@param name string
 ---@param settings bench.Settings
----@return bench.Result
+---@return bench.Result?, string? why_not
 return function(name, settings)
-    ---@type bench.Scenario
-    local scenario = require('benches.scenarios.' .. name)(settings)
+    ---@type bench.Scenario?, string?
+    local scenario, why_not = require('benches.scenarios.' .. name)(settings)
+    if not scenario then
+        return nil, why_not
+    end
+    local listed = { unpack(settings.sides) }
+    listed[#listed + 1] = scenario.is_tuned and settings.runs.upstream and 'defaults' or nil
     local absent = { limit = not scenario.limit, ['net.box'] = not scenario.has_net_box }
     local sides, rounds, run, most = {}, {}, {}, 0
-    for _, side in ipairs(settings.sides) do
+    for _, side in ipairs(listed) do
         if not absent[side] then
             table.insert(sides, side)
-            rounds[side] = settings.rounds or (scenario.fewer_rounds or {})[side] or scenario.rounds
+            rounds[side] = settings.rounds
+                or (side == 'limit' and scenario.limit_rounds)
+                or scenario.rounds
             run[side] = scenario.open(side)
             most = math.max(most, rounds[side])
         end
@@ -74,6 +104,6 @@ return function(name, settings)
         title = scenario.title,
         limit = scenario.limit,
         rounds = rounds,
-        metrics = scenario.metrics,
+        metrics = with_defaults(scenario.metrics),
     }
 end

@@ -1,8 +1,12 @@
 -- What to run, from the command line and the environment.
 
+local fio = require('fio')
+local paths = require('harness.paths')
+
 local settings = {}
 
----@alias bench.Side 'ours'|'upstream'|'net.box'|'limit'
+---`defaults` is upstream once more, in a scenario that gives it better settings than its own.
+---@alias bench.Side 'ours'|'upstream'|'defaults'|'previous'|'net.box'|'limit'
 
 ---@class bench.Settings
 ---@field scenarios string[]
@@ -20,15 +24,16 @@ Usage: tarantool benches/run.lua [OPTION ...] [SCENARIO ...]
   --rounds=N     rounds for each side, in place of each scenario's own number
   --seconds=S    the length of a timed round, in place of each scenario's own
   --scale=F      multiplies fibers, argument sizes, rows, buckets and replicasets (1)
-  --sides=A,B    of ours, upstream, net.box and limit (ours, upstream, limit;
-                 net.box stands in for upstream unless VSHARD_UPSTREAM names its checkout)
+  --sides=A,B    of ours, upstream, previous, net.box and limit (ours, upstream, limit;
+                 net.box stands in for upstream unless VSHARD_UPSTREAM names its checkout;
+                 previous is the last release, from `make previous` or VSHARD_PREVIOUS)
   --save=FILE    writes every sample as JSON, for benches/render.lua
 
 Each option is also read from the environment, as BENCH_ROUNDS and so on.
 Scenarios: %s]]
 
 local OPTIONS = { 'rounds', 'seconds', 'scale', 'sides', 'save' }
-local SIDES = { 'ours', 'upstream', 'net.box', 'limit' }
+local SIDES = { 'ours', 'upstream', 'previous', 'net.box', 'limit' }
 
 ---@param name string
 ---@return string?
@@ -99,6 +104,8 @@ function settings.parse(args, scenarios)
     end
     if runs.upstream and not has_upstream then
         error('the side "upstream" needs VSHARD_UPSTREAM to name a checkout of it', 0)
+    elseif runs.previous and not fio.path.exists(paths.previous .. '/build/5.1') then
+        error('the side "previous" needs `make previous`, or VSHARD_PREVIOUS', 0)
     end
 
     local scale, rounds = positive('scale', given.scale) or 1, positive('rounds', given.rounds)

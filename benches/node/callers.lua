@@ -1,5 +1,5 @@
--- Fibers that call `app.answer` as fast as they can, through a router or through bare net.box,
--- and check every answer.
+-- Fibers that make calls as fast as they can, and check every answer. By default they call
+-- `app.answer`, through a router or through bare net.box.
 
 local Meter = require('benches.node.meter')
 local clock = require('clock')
@@ -19,8 +19,12 @@ local STRIDE = 7919
 ---@field bytes integer the size of the string argument
 ---@field map? boolean whether a call goes to every replicaset
 ---@field uris string[] of the masters
+---@field caller? string `module.function` of benches/node/, which makes a `bench.Caller`
+---@field rows integer for such a caller, like the next
+---@field keys integer
 
----@alias bench.Caller fun(args: table, number: integer): any, any
+---Makes a call, and says whether its answer was right.
+---@alias bench.Caller fun(number: integer): boolean?, any
 
 ---The answer that each of `count` replicasets gave, or nil if they differ or one is missing.
 ---@param answers table<any, any[]>?
@@ -41,38 +45,42 @@ end
 ---@return bench.Caller
 local function through_router(work)
     local router, buckets = vshard.router, vshard.router.bucket_count()
+    local payload = string.rep('x', work.bytes)
     if work.map then
-        return function(args)
-            local answers, err = router.map_callrw('app.answer', args, OPTIONS)
-            return common_answer(answers, #work.uris), err
+        return function(number)
+            local answers, err = router.map_callrw('app.answer', { payload, number }, OPTIONS)
+            return common_answer(answers, #work.uris) == #payload + number, err
         end
     end
-    return function(args, number)
-        return router.callrw(number * STRIDE % buckets + 1, 'app.answer', args, OPTIONS)
+    return function(number)
+        local bucket = number * STRIDE % buckets + 1
+        local answer, err = router.callrw(bucket, 'app.answer', { payload, number }, OPTIONS)
+        return answer == #payload + number, err
     end
 end
 
 ---@param work bench.CallWork
 ---@return bench.Caller
 local function through_net_box(work)
-    local connections, async = {}, { is_async = true }
+    local connections, async, payload = {}, { is_async = true }, string.rep('x', work.bytes)
     for i, uri in ipairs(work.uris) do
         connections[i] = net_box.connect(uri)
     end
     if work.map then
-        return function(args)
-            local answers = {}
+        return function(number)
+            local answers, args = {}, { payload, number }
             for i, connection in ipairs(connections) do
                 answers[i] = connection:call('app.answer', args, async)
             end
             for i, future in ipairs(answers) do
                 answers[i] = assert(future:wait_result(OPTIONS.timeout))
             end
-            return common_answer(answers, #connections)
+            return common_answer(answers, #connections) == #payload + number
         end
     end
-    return function(args, number)
-        return connections[number % #connections + 1]:call('app.answer', args, OPTIONS)
+    return function(number)
+        local connection = connections[number % #connections + 1]
+        return connection:call('app.answer', { payload, number }, OPTIONS) == #payload + number
     end
 end
 
@@ -84,8 +92,11 @@ local call
 ---@param seconds number
 ---@return bench.Reading
 function callers.run(side, work, seconds)
+    if work.caller and not call then
+        local module, member = work.caller:match('(.+)%.(.+)')
+        call = require('benches.node.' .. module)[member](work)
+    end
     call = call or (side == 'net.box' and through_net_box or through_router)(work)
-    local payload = string.rep('x', work.bytes)
     local fibers = {}
     for i = 1, work.fibers do
         fibers[i] = i
@@ -96,9 +107,9 @@ function callers.run(side, work, seconds)
         repeat
             local number = last + 1
             last = number
-            local answer, err = call({ payload, number }, number)
-            if answer ~= #payload + number then
-                error(('a wrong answer: %s, %s'):format(t.show(answer), t.show(err)))
+            local is_right, err = call(number)
+            if not is_right then
+                error('a wrong answer: ' .. t.show(err))
             end
             local now = clock.monotonic()
             meter:record(now - began)

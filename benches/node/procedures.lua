@@ -8,6 +8,10 @@ function procedures.install()
         return #payload + number
     end
 
+    function app.fetch(id)
+        return box.space.kv:get(id)
+    end
+
     -- An insert fails on a key that exists, so a write that runs twice is noticed.
     local name = os.getenv('NODE_NAME')
     function app.write(row)

@@ -93,7 +93,7 @@ end
 ---@param baseline bench.Side
 ---@return string[]
 function figures.headings(baseline)
-    local name = baseline == 'upstream' and 'Upstream' or baseline
+    local name = ({ upstream = 'Upstream', previous = 'Previous' })[baseline] or baseline
     return { '', 'Ours', name, 'Better by', 'Target', 'Met', 'Limit' }
 end
 
@@ -119,7 +119,10 @@ end
 function figures.rounds(result)
     local parts = {}
     for side, count in pairs(result.rounds) do
-        table.insert(parts, ('%s %d'):format(side, count))
+        table.insert(
+            parts,
+            ('%s %d'):format(side == 'defaults' and 'upstream on its defaults' or side, count)
+        )
     end
     table.sort(parts)
     return table.concat(parts, ', ')

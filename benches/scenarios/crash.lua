@@ -27,7 +27,7 @@ return function(settings)
     return failover.scenario(settings, {
         title = 'Master killed',
         period = 0.5,
-        rounds = 15,
+        rounds = 7,
         metrics = {
             failover.first_write(1),
             { key = 'failed', label = 'Failed writes', unit = '' },

@@ -8,8 +8,7 @@ local fiber = require('fiber')
 return function(settings)
     return failover.scenario(settings, {
         title = 'Master frozen',
-        rounds = 3,
-        fewer_rounds = { upstream = 2 },
+        rounds = 2,
         period = 5,
         metrics = { failover.first_write(50) },
         run = function(cluster)

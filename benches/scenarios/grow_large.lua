@@ -9,6 +9,7 @@ return function(settings)
         data = { buckets = settings.scaled(3000, 6), rows = settings.scaled(3e6), bytes = 100 },
         write_rate = 500,
         rounds = 1,
-        targets = { rate = 5, memory = 64 },
+        shows_defaults = true,
+        targets = { seconds = 5, memory = 64 },
     })
 end

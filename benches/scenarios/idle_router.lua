@@ -10,6 +10,9 @@ local t = require('harness.test')
 
 local SIZE = 3
 
+-- Three hundred idle instances of Tarantool 3 need more than two cores.
+local REPLICASETS = tonumber(_TARANTOOL:match('%d+')) >= 3 and 30 or 100
+
 -- A bound on an idle storage's memory, and on the replicasets that the harness can name.
 local BYTES_PER_STORAGE = 40e6
 local MAX_REPLICASETS = 150
@@ -40,7 +43,7 @@ end
 ---@return bench.Scenario
 return function(settings)
     local fit = math.floor(memory.read('/proc/meminfo', 'MemAvailable') / BYTES_PER_STORAGE / SIZE)
-    local replicasets = math.min(settings.scaled(100), fit, MAX_REPLICASETS)
+    local replicasets = math.min(settings.scaled(REPLICASETS), fit, MAX_REPLICASETS)
     local cluster, settled
 
     local function open(side)
@@ -69,7 +72,7 @@ return function(settings)
 
     return {
         title = ('Idle router, %d replicasets of three'):format(replicasets),
-        rounds = 2,
+        rounds = 1,
         at_once = true,
         metrics = {
             { key = 'cpu', label = 'Router CPU', unit = 'ms/s', times = 1 },

@@ -43,8 +43,7 @@ end
 return function(settings)
     return failover.scenario(settings, {
         title = 'Switchover, idle router',
-        rounds = 3,
-        fewer_rounds = { upstream = 2 },
+        rounds = 2,
         period = 5,
         metrics = { { key = 'delay', label = 'Promotion to new route', unit = 'ms', times = 100 } },
         run = run,

@@ -11,6 +11,6 @@ return function(settings)
         fibers = 10,
         replicasets = replicasets,
         map = true,
-        metrics = { calls.rate(1) },
+        metrics = { calls.rate(2), calls.cpu() },
     })
 end

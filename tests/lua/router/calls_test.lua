@@ -186,7 +186,8 @@ t.test('a key has the same bucket in compiled code as in the interpreter', funct
     local router = Cluster.new():add_router('router', { sharding = {}, feedback_enabled = false })
     router:exec(function()
         local eq, hash = require('harness.test').eq, vshard.router.bucket_id_mpcrc32
-        for _, key in ipairs({ 2 ^ 63, 1e19, 2 ^ 64, 2e19, 1e20, 9e63, 1e64, 1e70, -1e19, -1e20 }) do
+        local keys = { 2 ^ 63, 1e19, 2 ^ 64, 2e19, 1e20, 9e63, 1e64, 1e70, -1e19, -1e20 }
+        for _, key in ipairs(keys) do
             jit.flush()
             local interpreted = require('digest').crc32(require('msgpackffi').encode(key))
             for _ = 1, 500 do
