@@ -79,7 +79,7 @@ local KINDS = {
     [1007] = { 'TRANSFER_FAILED', 'reason', 'The transfer was given up: {1}' },
     [1008] = { 'REBALANCING_BLOCKED', 'reason', 'Buckets cannot move: {1}' },
     [1009] = { 'SWITCHOVER_FAILED', 'replicaset master reason',
-        'The switchover in {1} failed: {3}. The master now is {2}' },
+        'The switchover in {1} failed: {3}. The master now is {2|not known}' },
     [1010] = { 'UNREPLICATED_WRITES', 'replica count',
         'This master lacks {2} changes that instance {1} has. Mend the replication from there' },
     [1011] = { 'INSTANCES_DIVERGED', 'reason', 'The instances may hold different rows: {1}' },
@@ -120,8 +120,9 @@ end
 ---@return string name, string message
 local function phrase(code, args)
     local kind = KINDS[code] or error('there is no vshard error with code ' .. tostring(code), 3)
-    local message = kind[3]:gsub('{(%d)}', function(position)
-        return errors.describe(args[tonumber(position)])
+    local message = kind[3]:gsub('{(%d)|?([^}]*)}', function(position, otherwise)
+        local value = args[tonumber(position)]
+        return value == nil and otherwise ~= '' and otherwise or errors.describe(value)
     end)
     return kind[1], message
 end

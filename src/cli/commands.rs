@@ -57,7 +57,7 @@ pub struct Output {
 }
 
 impl Output {
-    fn show(&self, value: &impl Serialize, draw: impl FnOnce(&mut Page)) -> io::Result<()> {
+    pub fn show(&self, value: &impl Serialize, draw: impl FnOnce(&mut Page)) -> io::Result<()> {
         let text = match self.json {
             true => serde_json::to_string(value)? + "\n",
             false => Page::draw(draw),

@@ -1,14 +1,16 @@
-//! The `vshard` command: checks a config, and shows what its cluster is doing.
-//! It never changes anything. docs/command-line.md is its manual.
+//! The `vshard` command: checks a config, shows what its cluster is doing, and switches a
+//! master over. docs/command-line.md is its manual.
 
 mod commands;
 mod file;
 mod render;
+mod switchover;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use vshard::storage::switchover::DEFAULT_TIMEOUT;
 
 use commands::{Failure, Goal, Outcome, Output};
 use file::Source;
@@ -19,7 +21,7 @@ const EXIT_CODES: &str = "Exit codes:
   2  bad arguments, or a config that cannot be used
   3  no verdict: time ran out, or too little of the cluster answered";
 
-/// Checks a vshard config and shows what its cluster is doing. Changes nothing.
+/// Checks a vshard config and shows what its cluster is doing. Only `switchover` changes anything.
 #[derive(Parser)]
 #[command(name = "vshard", version, after_help = EXIT_CODES)]
 struct Cli {
@@ -75,6 +77,19 @@ enum Command {
         #[command(flatten)]
         pace: Pace,
     },
+    /// Make another instance a replicaset's master, and fail no call
+    Switchover {
+        #[command(flatten)]
+        source: Source,
+        /// The replicaset's id
+        replicaset: String,
+        /// The new master's id or name [default: the most advanced replica]
+        #[arg(long, value_name = "INSTANCE")]
+        to: Option<String>,
+        /// When to give up, and keep the old master [default: 5]
+        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        timeout: Option<Duration>,
+    },
     /// Look for doubled or lost buckets, stuck transfers and stray rows
     Doctor {
         #[command(flatten)]
@@ -103,6 +118,10 @@ fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {
         Command::Wait { source, healthy, timeout, pace } => {
             let goal = if healthy { Goal::Healthy } else { Goal::Balanced };
             commands::wait(&source, goal, timeout, pace.interval, output)
+        }
+        Command::Switchover { source, replicaset, to, timeout } => {
+            let timeout = timeout.unwrap_or(Duration::from_secs_f64(DEFAULT_TIMEOUT));
+            switchover::run(&source, &replicaset, to.as_deref(), timeout, output)
         }
         Command::Doctor { source, timeout, stuck_after } => {
             commands::doctor(&source, timeout, stuck_after, output)

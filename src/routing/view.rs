@@ -52,6 +52,9 @@ pub struct InstanceView {
     /// What it last said of itself.
     pub is_master: bool,
     pub is_taking_over: bool,
+    pub can_switch: bool,
+    /// The number of the switchover in which it is handing the role over.
+    pub switchover: Option<u64>,
     /// It runs this implementation, and so understands its extra sub-commands.
     pub is_ours: bool,
     /// It also serves sessions, batches, and map-reduce on a replica.

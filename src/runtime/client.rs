@@ -289,6 +289,21 @@ impl Client {
         first_result(&self.reply_to(sync).await?)
     }
 
+    /// Like [`Self::call`], for a caller who reads the error that the function returns after a nil.
+    pub async fn try_call<T: DeserializeOwned, E: DeserializeOwned>(
+        &mut self,
+        function: &str,
+        args: Vec<Value>,
+    ) -> Result<Result<T, E>, Trouble> {
+        let sync = self.send_call(function, args).await?;
+        let reply = self.reply_to(sync).await?;
+        let refusal = scan::is_shallow(reply.data).then(|| rmp_serde::from_slice(reply.data));
+        match refusal {
+            Some(Ok(((), error))) => Ok(Err(error)),
+            _ => first_result(&reply).map(Ok),
+        }
+    }
+
     pub fn into_socket(self) -> io::Result<Socket> {
         self.stream.into_socket()
     }

@@ -50,6 +50,7 @@ pub struct Extended {
     pub has_reads: bool,
     /// Absent in the releases that can neither take over nor switch over.
     pub is_taking_over: Option<bool>,
+    pub switchover: Option<u64>,
 }
 
 #[derive(Debug, Deserialize)]

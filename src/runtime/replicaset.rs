@@ -151,6 +151,8 @@ impl Watch {
                     is_connected: true,
                     is_master: info.is_master,
                     is_taking_over,
+                    can_switch: info.extended.as_ref().is_some_and(|e| e.is_taking_over.is_some()),
+                    switchover: info.extended.as_ref().and_then(|more| more.switchover),
                     is_ours: info.extended.is_some(),
                     has_reads: info.extended.as_ref().is_some_and(|more| more.has_reads),
                     is_lagging: instance.is_lagging,

@@ -32,6 +32,7 @@ pub enum Code {
     StorageRefAdd,
     StorageRefDel,
     StorageRefUse,
+    SwitchoverFailed,
     TooManyReceiving,
     TransferFailed,
     TransferIsInProgress,

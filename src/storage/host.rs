@@ -146,6 +146,16 @@ pub struct Election {
     pub quorum: usize,
 }
 
+/// This instance's part in Tarantool's elections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Candidacy {
+    Off,
+    Voter,
+    Follower,
+    Leader,
+}
+
 #[allow(async_fn_in_trait)]
 pub trait Host: Network {
     /// Dropping one of these closes it.
@@ -238,5 +248,11 @@ pub trait Host: Network {
     fn term(&self) -> Option<u64>;
     /// Present there on the leader.
     fn election(&self) -> Option<Election>;
+    /// In an auto replicaset, this and `promote` call `set_master` before they return.
     async fn set_read_only(&self, is_read_only: bool) -> Result;
+    /// Makes this instance writable, by an election if need be. After an error it is not.
+    async fn promote(&self) -> Result;
+    fn candidacy(&self) -> Candidacy;
+    /// Whether the cluster config, if it were reloaded now, would make this instance writable.
+    async fn is_appointed(&self) -> Result<bool>;
 }

@@ -61,10 +61,11 @@ impl<H: Host> Storage<H> {
         options: Option<ReferenceOptions>,
     ) -> Result<bool> {
         let check_role = || match (options, self.standing()) {
+            (_, standing) if standing.is_draining => Err(self.not_master()),
             (Some(options), _) if options.is_read => self.check_waited_for(),
             (_, standing) if standing.takes_writes => Ok(()),
             // Upstream gives references on a replica too, and its routers expect no refusal.
-            (None, standing) if !self.is_master() && !standing.is_draining => Ok(()),
+            (None, _) if !self.is_master() => Ok(()),
             _ => Err(self.not_master()),
         };
         if options.is_some_and(|options| options.is_read) {

@@ -37,7 +37,7 @@ pub use condition::Condition;
 pub use error::{Code, Details, Error, Field, Origin, Result};
 pub use host::Host;
 pub use place::Place;
-pub use role::Succession;
+pub use role::{Succession, switchover};
 pub use vclock::Vclock;
 
 use host::{Session, Time};
@@ -144,6 +144,7 @@ impl<H: Host> Storage<H> {
         self.intakes.end(Some(session));
         self.turns.end_session(session);
         self.survivors.end_session(session, self.host.now());
+        self.forget_writer(session);
     }
 
     fn services(&self) -> [&Service; 5] {

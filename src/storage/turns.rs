@@ -166,13 +166,20 @@ impl<H: Host> Storage<H> {
         turns.references.holding.get() == 0
     }
 
+    pub(super) async fn await_no_moves(&self, deadline: Time) {
+        self.host
+            .until(&self.turns.changed, deadline, || self.turns.moves.holding.get() == 0)
+            .await;
+    }
+
     /// A transfer's turn, which lasts until it is dropped.
     pub(super) async fn begin_move(&self, deadline: Time) -> Result<impl Drop + use<H>> {
         if !self.enter(Kind::Move, deadline).await {
             return Err(refusal!(StorageIsReferenced));
         }
         let storage = self.handle();
-        Ok(Finally(move || storage.turns.leave(&storage.turns.moves)))
+        let turn = Finally(move || storage.turns.leave(&storage.turns.moves));
+        if self.is_switching_over() { Err(self.not_master()) } else { Ok(turn) }
     }
 
     /// False if the turn has not come by `wait_until`.

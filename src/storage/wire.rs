@@ -196,6 +196,26 @@ commands! { storage, session;
         storage.survivors.hear(session, are_ours == Some(true));
         Ok(storage.answer_wait(wanted, master, timeout).await)
     }
+    Service "switchover" Switchover(to: Option<InstanceId>, timeout: Time) -> InstanceId {
+        storage.switch_over(to, timeout).await
+    }
+    Service "switchover_offer" SwitchoverOffer(number: u64, master: u32, has_elections: bool)
+    -> Position {
+        storage.consider_offer(session, number, master, has_elections).await
+    }
+    Service "switchover_wait" SwitchoverWait(wanted: Vclock, master: u32, timeout: Time) -> Progress {
+        Ok(storage.answer_wait(wanted, master, timeout).await)
+    }
+    Service "switchover_take" SwitchoverTake(number: u64) -> bool {
+        done(storage.take_offer(session, number).await)
+    }
+    Service "switchover_outcome" SwitchoverOutcome(number: u64) -> bool {
+        Ok(storage.close_offer(number).await)
+    }
+    Service "writer_report" WriterReport(number: u64, is_done: bool) -> bool {
+        storage.note_writer(session, number, is_done);
+        Ok(true)
+    }
     Service "transfer_reserve" TransferReserve(key: u64, offer: Offer) -> Acceptance {
         storage.reserve_intake((session, key), offer).await
     }
@@ -251,6 +271,8 @@ pub struct Brief {
 pub struct Extended {
     /// Absent in the releases that lack `bucket_records` and the commands of a switchover.
     pub is_taking_over: Option<bool>,
+    /// The number of the switchover for which this instance has stopped saying that it is master.
+    pub switchover: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

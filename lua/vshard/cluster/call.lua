@@ -6,6 +6,7 @@ local choice = require('vshard.cluster.choice')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
+local writer = require('vshard.cluster.writer')
 
 ---@class vshard.CallOptions
 ---@field timeout? number Seconds for the whole call, with all its waits and retries.
@@ -166,6 +167,11 @@ local function attempt(link, request)
     local timeout = math.max(request.deadline - host.clock(), 0)
     if request.attempt_timeout and not request.is_write then
         timeout = math.max(math.min(timeout, request.attempt_timeout), 0)
+    end
+    if request.is_write and not link.switchover and not request.is_internal then
+        if not request.bucket or opts and opts.is_async then
+            writer.enrol(link)
+        end
     end
     if request.send then
         return request.send(link, request, timeout)

@@ -144,7 +144,9 @@ function choice.link(replicaset, request)
         if reader and link then
             pause = math.max(patience - host.clock(), 0)
         end
-        local gives_up = must_not_wait or is_hopeless(replicaset, request, instance)
+        -- A switchover fails no call, so even one that is async waits that out.
+        local is_impatient = must_not_wait and not (request.is_write and replicaset:is_switching())
+        local gives_up = is_impatient or is_hopeless(replicaset, request, instance)
         if
             gives_up
             or (misnamed and has_waited)

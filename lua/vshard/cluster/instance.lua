@@ -13,6 +13,8 @@ local REOPEN_PAUSE = 0.05
 ---@field is_connected? boolean
 ---@field is_master? boolean
 ---@field is_taking_over? boolean
+---@field can_switch? boolean
+---@field switchover? integer Present while it hands the role of master over.
 ---@field is_ours? boolean
 ---@field has_reads? boolean It serves sessions, batches, and map-reduce on a replica.
 ---@field is_lagging? boolean

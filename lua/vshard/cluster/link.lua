@@ -31,6 +31,7 @@ local NO_ARGS = {}
 ---@field takes_result boolean It accepts the outcome 'result'.
 ---@field pushes? any[] Present if it wants them.
 ---@field slot? integer
+---@field direct_write? boolean|'marked'
 
 ---@class vshard.Link
 ---@field instance vshard.Instance
@@ -41,6 +42,7 @@ local NO_ARGS = {}
 ---@field kind? vshard.PeerKind What runs at the other end, once a storage has asked.
 ---@field takes_tuples boolean Assumed until it opens: the native link then mends what is queued.
 ---@field is_silent? boolean A probe has gone unanswered.
+---@field switchover? integer Once it has enrolled as a writer, the last that it has heard of.
 ---@field private is_retired boolean
 ---@field private is_flush_due boolean
 ---@field private is_probing boolean
@@ -274,6 +276,7 @@ end
 ---@param bucket integer 0 for a direct call.
 ---@param is_write boolean
 function Link:start(waiter, func, args, bucket, is_write)
+    waiter.direct_write = is_write and bucket == 0
     if self.state == 'closed' then
         waiter.outcome, waiter.value = 'unsent', self.reason
     elseif bucket == 0 and type(args) == 'string' then
@@ -282,6 +285,27 @@ function Link:start(waiter, func, args, bucket, is_write)
     else
         self:enrol(waiter, wire.send(self, func, args == nil and NO_ARGS or args, bucket, is_write))
     end
+end
+
+---Marks the direct writes that are in flight now, and says whether there are any.
+---@return boolean
+function Link:mark_direct_writes()
+    for _, waiter in pairs(self.waiters) do
+        if waiter and waiter.direct_write then
+            waiter.direct_write = 'marked'
+        end
+    end
+    return self:has_marked_writes()
+end
+
+---@return boolean
+function Link:has_marked_writes()
+    for _, waiter in pairs(self.waiters) do
+        if waiter and waiter.direct_write == 'marked' then
+            return true
+        end
+    end
+    return false
 end
 
 ---Stops waiting for a reply.

@@ -5,9 +5,12 @@ local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local stats = require('vshard.cluster.stats')
+local writer = require('vshard.cluster.writer')
 
 -- Waiting calls have dead instances tried again at most this often.
 local RECONNECT_PAUSE = 0.05
+-- The end of a switchover may be heard of before its new master is, by this long at most.
+local SWITCHOVER_ECHO = 1
 
 ---@class vshard.Replicaset
 ---@field id string
@@ -32,6 +35,7 @@ local RECONNECT_PAUSE = 0.05
 ---@field used_at number
 ---@field private last_master? vshard.Instance
 ---@field private has_resigned? boolean That one has since said that it is not master.
+---@field private switching_until? number
 ---@field private reconnected_at number
 local Replicaset = require('vshard.reload').class('Replicaset')
 
@@ -142,14 +146,39 @@ function Replicaset:update(view)
         self.has_resigned = not last.is_master
     end
     self:refresh()
+    self:follow_switchover()
 end
 
----The master; or while there is none, the last one if it is back but cannot yet tell its role.
+---@private
+function Replicaset:follow_switchover()
+    local last = self.switching_until
+    self.switching_until = last and math.min(last, host.clock() + SWITCHOVER_ECHO)
+    for _, instance in pairs(self.instances) do
+        if instance.view.switchover then
+            self.switching_until = math.huge
+            writer.follow(instance)
+        end
+    end
+    if self.master then
+        self.switching_until = nil
+    end
+end
+
+---It has no master because of a switchover, and so will have one in a moment.
+---@return boolean
+function Replicaset:is_switching()
+    return self.switching_until ~= nil and host.clock() < self.switching_until
+end
+
+---The master; or while there is none, the last one if it is handing over, or is back but cannot
+---yet tell its role.
 ---@return vshard.Instance?
 function Replicaset:presumed_master()
     local last = self.last_master
     local is_starting = last and last.view.is_connected and last.view.trouble
-    return self.master or (self.is_auto and is_starting and not self.has_resigned and last) or nil
+    local is_presumed = self:is_switching()
+        or self.is_auto and is_starting and not self.has_resigned
+    return self.master or is_presumed and last or nil
 end
 
 ---@param instance? vshard.Instance

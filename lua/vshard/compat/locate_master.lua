@@ -49,7 +49,7 @@ return function(replicaset)
             return true, master == known
         end
         local has_resigned = master and is_master[master] == false
-        local may_change = pending > 0 or has_claimant or has_resigned
+        local may_change = pending > 0 or has_claimant or has_resigned or replicaset:is_switching()
     until not may_change or not replicaset:wait(deadline)
     return false, false, replicaset:misnamed() or replicaset:missing_master()
 end

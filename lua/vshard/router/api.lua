@@ -23,6 +23,7 @@ local guarded = {
     map_callro = map.callro,
     map_callrw = map.callrw,
     session = require('vshard.router.session'),
+    switchover = require('vshard.router.switchover'),
 }
 
 ---@param router vshard.Router

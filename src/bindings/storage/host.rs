@@ -12,7 +12,8 @@ use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::size::{Memory, Size};
 use crate::storage::bootstrap::StoredPlan;
 use crate::storage::host::{
-    Change, Chunk, Election, Host, Level, Network, Rows, Standing, Stream, Task, Time, Weighing,
+    Candidacy, Change, Chunk, Election, Host, Level, Network, Rows, Standing, Stream, Task, Time,
+    Weighing,
 };
 use crate::storage::wait::Wait;
 use crate::storage::{Error, Result, Vclock};
@@ -284,6 +285,18 @@ impl Host for LuaHost {
 
     fn election(&self) -> Option<Election> {
         self.fetch("election", ())
+    }
+
+    async fn promote(&self) -> Result {
+        self.0.effect("promote", ()).await.map(drop)
+    }
+
+    fn candidacy(&self) -> Candidacy {
+        self.fetch("candidacy", ())
+    }
+
+    async fn is_appointed(&self) -> Result<bool> {
+        self.effect("is_appointed", ()).await
     }
 
     async fn set_read_only(&self, is_read_only: bool) -> Result {

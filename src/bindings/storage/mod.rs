@@ -216,6 +216,9 @@ pub fn export(exports: &Exports) -> Result<()> {
             Ok(LuaStorage { storage, commands: commands() })
         },
     )?;
+    exports.table.set("SWITCHOVER_TIMEOUT", storage::switchover::DEFAULT_TIMEOUT)?;
+    exports.table.set("SWITCHOVER_GRACE", storage::switchover::GRACE)?;
+    exports.table.set("LACKS_SWITCHOVER", storage::switchover::LACKS_FEATURE)?;
     exports.function("bootstrap", start_bootstrap)?;
     exports.function("in_turn_order", |_, mut ids: Vec<String>| {
         ids.sort_by(|a, b| turns::order(&a.as_str().into(), &b.as_str().into()));

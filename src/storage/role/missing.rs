@@ -90,7 +90,8 @@ impl<H: Host> Storage<H> {
         let left = own.lacks(&position);
         missing.owed.replace((position, left));
         let arrived = now.saturating_sub(before).max(distance.saturating_sub(left));
-        if arrived > 0 {
+        // Under elections a deposed leader's changes arrive empty, or stop replication.
+        if arrived > 0 && self.host.term().is_none() {
             missing.late.update(|late| late + arrived);
             let text = "%s changes of another instance arrived after this one began to take writes";
             self.host.log(Level::Warn, text, &[&arrived]);

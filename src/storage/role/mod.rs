@@ -2,13 +2,17 @@
 
 mod catch_up;
 mod missing;
+mod offer;
 mod resign;
+pub mod switchover;
 mod take_over;
+mod writers;
 
 use std::cell::{Cell, RefCell};
 
 pub use missing::{KnownRecords, Succession};
 
+use self::switchover::Phase;
 use super::error::refusal;
 use super::host::{Host, Kind, Link, Standing, Time};
 use super::peers::Peers;
@@ -33,6 +37,9 @@ pub struct Role {
     reign: Cell<Reign>,
     take_over: take_over::TakeOver,
     missing: missing::Missing,
+    switchover: switchover::Switchover,
+    offer: Cell<offer::Offer>,
+    writers: writers::Writers,
     pub(super) catch_up: Service,
     /// The instance that the last round failed to catch up with.
     waits_for: RefCell<Option<InstanceId>>,
@@ -47,6 +54,9 @@ impl Default for Role {
             reign: Cell::default(),
             take_over: Default::default(),
             missing: Default::default(),
+            switchover: Default::default(),
+            offer: Cell::default(),
+            writers: Default::default(),
             catch_up: Service::new("master_sync"),
             waits_for: RefCell::default(),
         }
@@ -62,8 +72,11 @@ impl<H: Host> Storage<H> {
             role.reign.update(|Reign(number)| Reign(number + 1));
             self.drop_work();
             self.end_serving();
+            // What an elected leader lacks will never apply, so there is nothing to wait for.
             let must_take_over = is_master
+                && self.host.term().is_none()
                 && self.place().config.master_catch_up_timeout > 0.0
+                && !self.is_being_handed_over_to()
                 && !self.others().is_empty();
             role.take_over.is_under_way.set(must_take_over);
             if is_master && !must_take_over {
@@ -87,14 +100,14 @@ impl<H: Host> Storage<H> {
     }
 
     pub fn standing(&self) -> Standing {
-        let is_resigning = self.role.is_resigning.get();
-        let is_taking_over = self.is_taking_over();
-        let says_master = self.is_master() && !is_taking_over;
+        let (is_taking_over, phase) = (self.is_taking_over(), self.role.switchover.phase.get());
+        let is_serving = self.is_master() && !is_taking_over;
+        let is_draining = self.role.is_resigning.get() || phase == Phase::Closed;
         Standing {
-            says_master,
+            says_master: is_serving && phase < Phase::Announced,
             is_taking_over,
-            takes_writes: says_master && !is_resigning,
-            is_draining: is_resigning,
+            takes_writes: is_serving && !is_draining,
+            is_draining,
         }
     }
 
@@ -107,7 +120,12 @@ impl<H: Host> Storage<H> {
     pub(super) fn brief(&self, options: Option<InfoOptions>) -> Brief {
         let Standing { says_master, is_taking_over, .. } = self.standing();
         self.count_late_changes();
-        let extended = Extended { is_taking_over: Some(is_taking_over) };
+        let switchover = &self.role.switchover;
+        let extended = Extended {
+            is_taking_over: Some(is_taking_over),
+            switchover: (switchover.phase.get() >= Phase::Announced)
+                .then(|| switchover.number.get()),
+        };
         let is_wanted = options.is_some_and(|options| options.extended);
         Brief { is_master: says_master, extended: is_wanted.then_some(extended) }
     }

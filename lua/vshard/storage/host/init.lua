@@ -53,11 +53,6 @@ function instance.is_down(id)
     return not other or other:is_down()
 end
 
----@param is_read_only boolean
-function instance.set_read_only(is_read_only)
-    box.cfg({ read_only = is_read_only })
-end
-
 -- The native module holds this table, so after a reload it runs the new functions.
 local functions = require('vshard.reload').keep('storage.host', {})
 
@@ -66,6 +61,7 @@ for _, part in ipairs({
     (require('vshard.storage.host.buckets')),
     (require('vshard.storage.host.replication')),
     (require('vshard.storage.host.rows')),
+    (require('vshard.storage.setup.promotion')),
     (require('vshard.storage.host.sizes')),
 }) do
     for name, func in pairs(part) do
