@@ -26,6 +26,7 @@ local SCENARIOS = {
     'crud_get',
     'crud_replace',
     'switchover',
+    'pause',
     'crash',
     'frozen',
     'idle_switch',

@@ -1,5 +1,5 @@
 -- The tutorial, which `make demo` runs. This process is the router: it writes through a failover,
--- then through the arrival of a third replicaset. Read topology.lua and storage.lua with it.
+-- a switchover, and the arrival of a third replicaset. Read topology.lua and storage.lua with it.
 
 local fiber = require('fiber')
 local fio = require('fio')
@@ -119,13 +119,25 @@ local function fail_over()
     show_cluster()
 end
 
+local function switch_over()
+    say('\n3. The master b1 hands over to b2 by plan, while the writes go on.')
+    local writer = fiber.new(write_users, 1000)
+    writer:set_joinable(true)
+    fiber.sleep(0.02)
+    local b = 'b0000000-0000-4000-a000-000000000000'
+    -- It waits for the calls under way, holds new ones, and picks the most advanced replica.
+    assert(router.switchover(b, { timeout = 30 }))
+    assert(writer:join())
+    show_cluster()
+end
+
 local function is_settled(name)
     local buckets = storage_info(name).bucket
     return buckets.active == 100 and buckets.total == 100
 end
 
 local function grow()
-    say('\n3. A third replicaset joins while the writes go on.')
+    say('\n4. A third replicaset joins while the writes go on.')
     start_replicaset('c', 'abc')
     wait_for_instances()
     -- Routers first, so that they know of the place that buckets are about to move to.
@@ -141,7 +153,7 @@ local function grow()
             say('   c has %3d buckets', arrived)
             shown = arrived
         end
-        return shown == 100 and is_settled('a2') and is_settled('b1') and is_settled('c1')
+        return shown == 100 and is_settled('a2') and is_settled('b2') and is_settled('c1')
     end)
     show_cluster()
 end
@@ -150,7 +162,7 @@ local function verify()
     for id = 1, written do
         assert(read_user(id) == 'user ' .. id, 'a user is lost')
     end
-    say('\n4. No write failed, and all %d users were read back.', written)
+    say('\n5. No write failed, and all %d users were read back.', written)
 end
 
 -- The log would drown the story.
@@ -159,6 +171,7 @@ require('log').level(1)
 local ok, err = pcall(function()
     start()
     fail_over()
+    switch_over()
     grow()
     verify()
 end)

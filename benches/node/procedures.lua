@@ -10,6 +10,10 @@ function procedures.install()
 
     function app.fetch(id)
         return box.space.kv:get(id)
+    function app.write_twice(row, seconds)
+        box.space.kv:replace(row)
+        require('fiber').sleep(seconds)
+        return box.space.kv:replace(row)[1]
     end
 
     -- An insert fails on a key that exists, so a write that runs twice is noticed.

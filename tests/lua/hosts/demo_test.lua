@@ -59,16 +59,20 @@ local function start()
         end
 end
 
-t.test('the demo writes through a failover and a rebalancing, and cleans up', function()
-    local _, finish = start()
-    local status, output = finish()
-    t.eq(status.exit_code, 0, output)
-    t.ok(output:find('a1  master [^\n]* runs the rebalancer'), output)
-    t.ok(output:find('a2  master [^\n]* runs the rebalancer'), output)
-    t.ok(output:find('c has  [1-9]%d buckets'), output)
-    t.contains(output, 'c has 100 buckets')
-    t.ok(output:find('No write failed[^\n]*\n$'), output)
-end)
+t.test(
+    'the demo writes through a failover, a switchover and a rebalancing, and cleans up',
+    function()
+        local _, finish = start()
+        local status, output = finish()
+        t.eq(status.exit_code, 0, output)
+        t.ok(output:find('a1  master [^\n]* runs the rebalancer'), output)
+        t.ok(output:find('a2  master [^\n]* runs the rebalancer'), output)
+        t.ok(output:find('c has  [1-9]%d buckets'), output)
+        t.ok(output:find('hands over.*b1  replica.*b2  master'), output)
+        t.contains(output, 'c has 100 buckets')
+        t.ok(output:find('No write failed[^\n]*\n$'), output)
+    end
+)
 
 t.test('the demo cleans up on Ctrl-C', function()
     local demo, finish = start()

@@ -114,7 +114,8 @@ end)
 
 t.test('bad arguments are refused, and so are fixed masters', function()
     local cluster = start({ master = 'fixed' })
-    for _, opts in ipairs({ 1, { to = 1 }, { timeout = 0 }, { timeout = 'soon' }, { too = 'a2' } }) do
+    local mistakes = { 1, { to = 1 }, { timeout = 0 }, { timeout = 'soon' }, { too = 'a2' } }
+    for _, opts in ipairs(mistakes) do
         t.throws('Usage: switchover', probe.call, cluster.router, 'switchover', cluster.a.id, opts)
     end
     t.eq(select(2, probe.call(cluster.router, 'switchover', 'none')).name, 'NO_SUCH_REPLICASET')
