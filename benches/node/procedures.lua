@@ -10,6 +10,8 @@ function procedures.install()
 
     function app.fetch(id)
         return box.space.kv:get(id)
+    end
+
     function app.write_twice(row, seconds)
         box.space.kv:replace(row)
         require('fiber').sleep(seconds)
