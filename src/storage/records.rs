@@ -232,7 +232,9 @@ impl<H: Host> Storage<H> {
         let mut held = ids.to_vec();
         let are_free = || {
             held.retain(|&id| self.host.references(id).writes > 0);
+            // Nobody announces the end of a write to a bucket that a new master has unlocked.
             held.is_empty()
+                || held.iter().any(|&id| self.status(id).is_some_and(Status::is_writable))
         };
         self.host.until(&self.changed, deadline, are_free).await;
         held

@@ -1,9 +1,15 @@
 //! Everything that goes wrong, and everything that people do to a cluster meanwhile.
 
-use vshard::bucket::state::Status;
-use vshard::config::{Config, Replicaset};
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
-use crate::scheduler::{Host, HostId, MS, SECOND, Time};
+use vshard::bucket::state::Status;
+use vshard::config::Replicaset;
+use vshard::storage::host::Time;
+
+use crate::elections::QUORUM;
+use crate::operator::entry;
+use crate::scheduler::{HostId, MS, Promise};
 use crate::world::{SEATS, World, instance_id, replicaset_id, trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +20,9 @@ pub enum Fault {
     Crash,
     Freeze,
     LaggingReplica,
+    /// By `read_only`, a config or an election, with no regard for what is under way.
     MasterSwitch,
+    Switchover,
     /// An instance never comes back, and is taken out of the config.
     InstanceLost,
     /// A replica stops applying changes, and a little later is made master.
@@ -32,7 +40,7 @@ pub enum Fault {
 
 use Fault::*;
 
-pub const ALL: [Fault; 16] = [
+pub const ALL: [Fault; 17] = [
     LostConnection,
     Partition,
     Isolation,
@@ -40,6 +48,7 @@ pub const ALL: [Fault; 16] = [
     Freeze,
     LaggingReplica,
     MasterSwitch,
+    Switchover,
     InstanceLost,
     LaggardPromoted,
     LaggardInherits,
@@ -54,111 +63,153 @@ pub const ALL: [Fault; 16] = [
 /// Each run has its own mix: a rare coincidence is likelier where little else happens.
 #[derive(Default)]
 pub struct Faults {
-    pub are_on: bool,
+    pub are_on: Cell<bool>,
     pub kinds: Vec<Fault>,
-    pub has_elections: bool,
     pub slow_percent: u32,
     pub failed_write_percent: u32,
-    pub long_write_percent: u32,
-    /// The chance that a step of a transfer or of recovery draws a fault on its replicaset.
+    pub long_call_percent: u32,
+    pub lost_chunk_percent: u32,
+    /// The chance that a read of rows yields.
+    pub yield_percent: u32,
+    /// The chance that a write or a yield draws a fault on its replicaset.
     pub aimed_percent: u32,
     pub longest: Time,
+    /// A config with fixed masters says `read_only = false` for all, so nobody resigns.
+    pub replicas_stay_writable: bool,
     /// Replicasets that are not in the config yet.
-    pub spares: Vec<(usize, Replicaset)>,
+    pub spares: RefCell<Vec<(usize, Replicaset)>>,
+    /// Until the cluster is bootstrapped, its config and its masters stay as they are.
+    pub is_bootstrapping: Cell<bool>,
+    /// The moments so far that could draw a fault, and the one that a scenario waits for.
+    pub steps: Cell<u32>,
+    pub fatal_step: Cell<u32>,
+    pub fatal_moment: Promise<()>,
+    /// By then every fault so far has ended, and every order has arrived.
+    pub end: Cell<Time>,
+}
+
+impl Faults {
+    pub fn last_until(&self, time: Time) {
+        self.end.update(|end| end.max(time));
+    }
 }
 
 impl World {
-    /// How long a user's function runs before it commits.
-    pub fn write_duration(&mut self) -> Time {
-        let is_long = self.faults.are_on && self.rng.u32(..100) < self.faults.long_write_percent;
-        self.rng.u64(..if is_long { 800 * MS } else { 2 * MS })
+    pub fn misfortune(&self, percent: u32) -> bool {
+        self.faults.are_on.get() && self.chance(percent)
     }
 
-    pub fn disk_fails(&mut self) -> bool {
-        self.faults.are_on && self.rng.u32(..100) < self.faults.failed_write_percent
-    }
-}
-
-fn entry(config: &mut Config, replicaset: usize) -> &mut Replicaset {
-    config.sharding.get_mut(&replicaset_id(replicaset)).expect("the replicaset is in the config")
-}
-
-impl Host {
     /// The moments that matter are milliseconds long, so faults are drawn to them.
-    pub fn tempt_fate(&self) {
-        let mut world = self.world();
-        if world.faults.are_on && world.rng.u32(..100) < world.faults.aimed_percent {
-            let (operator, delay, r) =
-                (world.operator(), world.rng.u64(..5 * MS), self.replicaset());
-            drop(world);
-            self.at(operator).after(delay, move |operator| operator.strike(r));
+    pub fn tempt_fate(self: &Rc<Self>, host: HostId) {
+        self.faults.steps.update(|steps| steps + 1);
+        if self.faults.steps.get() == self.faults.fatal_step.get() {
+            self.faults.fatal_moment.keep(());
+        }
+        if self.misfortune(self.faults.aimed_percent) {
+            self.after(self.up_to(5.0 * MS), move |world| world.strike(host / SEATS));
         }
     }
 
-    pub fn choose<T>(&self, items: impl IntoIterator<Item = T>) -> Option<T> {
-        let items: Vec<_> = items.into_iter().collect();
-        self.world().rng.choice(items)
-    }
-
-    pub fn strike(&self, replicaset: usize) {
-        let kinds = self.world().faults.kinds.clone();
-        let is_open = self.world().faults.are_on && !self.edition().members[replicaset].is_empty();
-        if let Some(fault) = self.choose(kinds).filter(|_| is_open)
+    pub fn strike(self: &Rc<Self>, replicaset: usize) {
+        let is_open = self.faults.are_on.get() && !self.newest().members[replicaset].is_empty();
+        if let Some(&fault) = self.choose(&self.faults.kinds).filter(|_| is_open)
             && self.inflict(fault, replicaset).is_some()
         {
-            self.world().ledger.count(&format!("faults: {fault:?}"), 1);
+            let name = format!("faults: {fault:?}").into();
+            *self.ledger.borrow_mut().counts.entry(name).or_default() += 1;
         }
+    }
+
+    /// Two hosts, or with one the same as the other all hosts, cannot hear each other for a while.
+    fn cut_off(self: &Rc<Self>, victim: HostId, peer: HostId, duration: Time) {
+        let notice = move |world: &Self, is_quiet| {
+            let storages = [victim, peer].into_iter().filter(|&host| host < world.routers().start);
+            storages.for_each(|host| world.announce(host, is_quiet));
+            if let Some(process) = world.process(victim).filter(|_| victim == peer) {
+                (0..world.routers().start).for_each(|host| process.prompt(host, false));
+            }
+        };
+        if duration > self.newest().config.failover.ping_timeout {
+            notice(self, true);
+        }
+        self.after(duration + MS, move |world| {
+            notice(world, false);
+            world.note_repair(victim);
+        });
     }
 
     /// `None` if the fault cannot happen there now.
-    fn inflict(&self, fault: Fault, r: usize) -> Option<()> {
-        let (edition, leader) = (self.edition(), self.world().leaders[r]);
-        let members = || edition.members[r].clone().into_iter();
+    fn inflict(self: &Rc<Self>, fault: Fault, r: usize) -> Option<()> {
+        let (edition, leader) = (self.newest(), self.leader(r));
+        let members = || edition.members[r].iter().copied();
         let victim = self.choose(members().chain([leader; 2]))?;
         let heir = self.choose(members().filter(|&member| member != victim));
-        let peer = self.world().rng.usize(..self.id);
-        let longest = self.world().faults.longest;
-        let duration = self.world().rng.u64(..longest);
+        let duration = self.up_to(self.faults.longest);
         let end = self.now() + duration;
-        trace!(self.world(), "{fault:?} at host {victim}, for {} ms", duration / MS);
+        let extend = |until: &Cell<Time>| until.update(|until| until.max(end));
+        let is_passing = matches!(
+            fault,
+            LostConnection | Partition | Isolation | Crash | Freeze | LaggingReplica
+        );
+        let is_bootstrapping = self.faults.is_bootstrapping.get();
+        (is_passing || !is_bootstrapping).then_some(())?;
+        trace!(self, "FAULT {fault:?} at host {victim}, for {:.0} ms", duration / MS);
+        self.faults.last_until(end + 2.0 * MS);
+        if matches!(fault, LostConnection | Partition | Isolation | Freeze) {
+            self.groups[r].has_been_split.set(true);
+        }
         let fail_over = || {
-            if victim == leader && self.world().rng.bool() {
+            if victim == leader && !is_bootstrapping && self.chance(50) {
                 heir.into_iter().for_each(|heir| self.promote(heir));
             }
         };
         match fault {
-            LostConnection => (0..self.id).for_each(|peer| {
-                if self.world().rng.bool() {
-                    self.world().reset(victim, peer);
+            LostConnection => {
+                for peer in (0..self.operator()).filter(|_| self.chance(50)) {
+                    self.disconnect(victim, peer);
+                    self.disconnect(peer, victim);
+                    if peer / SEATS == r && peer != victim {
+                        self.edit_path(victim, peer, |p| p.resumes_at = p.resumes_at.max(end));
+                    }
                 }
-            }),
-            Partition => self.world().link(victim, peer).stalled_until = end,
+                self.after(duration + MS, move |world| world.replicate(r));
+            }
+            Partition => {
+                let peer = self.below(self.operator());
+                trace!(self, "host {victim} is cut off from host {peer}");
+                self.edit_path(victim, peer, |path| {
+                    path.stalled_until = path.stalled_until.max(end)
+                });
+                self.cut_off(victim, peer, duration);
+            }
             Isolation => {
-                (0..self.id).for_each(|peer| self.world().link(victim, peer).stalled_until = end);
+                extend(&self.machines[victim].isolated_until);
+                self.cut_off(victim, victim, duration);
                 fail_over();
             }
             Crash => {
                 self.crash(victim);
-                self.after(duration, move |operator| operator.start(victim));
+                self.after(duration, move |world| world.restart(victim));
                 fail_over();
             }
             Freeze => {
-                self.world().scheduler.processes[victim].frozen_until = end;
+                extend(&self.scheduler.frozen_until[victim]);
+                self.cut_off(victim, victim, duration);
                 fail_over();
             }
-            LaggingReplica => self.at(heir?).storage().lagging_until = end,
+            LaggingReplica => extend(&self.machines[heir?].lagging_until),
             MasterSwitch => self.promote(heir?),
-            InstanceLost => self.lose(victim, heir?),
+            Switchover => self.switch_over(r, heir.filter(|_| self.chance(50)))?,
+            InstanceLost => self.lose(victim, heir?)?,
             LaggardPromoted | LaggardInherits => {
                 let heir = heir.filter(|_| victim == leader)?;
-                self.at(heir).storage().lagging_until = end;
-                let delay = self.world().rng.u64(..=duration.min(100 * MS));
-                self.after(delay, move |operator| {
-                    let is_unchanged = operator.edition().members[r] == edition.members[r];
+                extend(&self.machines[heir].lagging_until);
+                self.after(self.up_to(duration.min(100.0 * MS)), move |world| {
+                    let is_unchanged = world.newest().members[r] == edition.members[r];
                     if is_unchanged && fault == LaggardInherits {
-                        operator.lose(victim, heir);
+                        world.lose(victim, heir);
                     } else if is_unchanged {
-                        operator.promote(heir);
+                        world.promote(heir);
                     }
                 });
             }
@@ -171,10 +222,8 @@ impl Host {
             }
             NewLock => self.reconfigure(|config| entry(config, r).lock ^= true),
             NewReplicaset => {
-                let (new, replicaset) = self.world().faults.spares.pop()?;
-                self.reconfigure(|config| {
-                    _ = config.sharding.insert(replicaset_id(new), replicaset)
-                });
+                let (new, replicaset) = self.faults.spares.borrow_mut().pop()?;
+                self.reconfigure(|c| _ = c.sharding.insert(replicaset_id(new), replicaset));
                 self.start_replicaset(new);
             }
             ReplicasetRetired => {
@@ -184,37 +233,45 @@ impl Host {
                 self.reconfigure(|config| _ = config.sharding.remove(&replicaset_id(drained)));
             }
             NewRebalancerFlags => self.flag(victim),
-            Pin => self.at(leader).toggle_pin()?,
+            Pin => {
+                let bucket = self.choose(self.database(leader).tables.records.keys().copied())?;
+                let is_pinned = self.database(leader).tables.status(bucket) == Some(Status::Pinned);
+                self.process(leader)?.start_task(async move |master| {
+                    _ = master.storage().set_pin(bucket, !is_pinned).await;
+                });
+            }
         }
         Some(())
     }
 
-    fn lose(&self, victim: HostId, heir: HostId) {
+    pub fn lose(self: &Rc<Self>, victim: HostId, heir: HostId) -> Option<()> {
         let r = victim / SEATS;
-        self.crash(victim);
-        let mut survivors = self.edition().members[r].clone();
+        let mut survivors = self.newest().members[r].clone();
         survivors.retain(|&host| host != victim);
-        self.world().note_loss(victim, &survivors);
-        if self.world().leaders[r] == victim {
+        (!self.has_elections(victim) || survivors.len() >= QUORUM).then_some(())?;
+        trace!(self, "host {victim} is lost for good");
+        self.crash(victim);
+        self.note_loss(victim, &survivors);
+        if self.leader(r) == victim {
             self.promote(heir);
         }
         self.reconfigure(|config| _ = entry(config, r).instances.remove(&instance_id(victim)));
+        Some(())
     }
 
     fn is_drained(&self, r: usize) -> bool {
         let is_empty = |&host: &HostId| {
-            let storage = &self.world().storages[host];
-            storage.disk.records.is_empty() && storage.memory.wal.is_empty()
+            let database = self.database(host);
+            database.tables.records.is_empty() && database.open.is_empty()
         };
-        let edition = self.edition();
+        let edition = self.newest();
         edition.config.sharding[&replicaset_id(r)].weight == 0.0
             && edition.members[r].iter().all(is_empty)
     }
 
     /// Leaves one flag at most, so that the rebalancer has somewhere to run.
-    fn flag(&self, host: HostId) {
-        let is_on_instance = self.world().rng.bool();
-        let flag = self.choose([true, false]);
+    fn flag(self: &Rc<Self>, host: HostId) {
+        let (is_on_instance, flag) = (self.chance(50), Some(self.chance(50)));
         self.reconfigure(|config| {
             for replicaset in config.sharding.values_mut() {
                 replicaset.rebalancer = None;
@@ -227,35 +284,4 @@ impl Host {
             }
         });
     }
-
-    fn any_bucket(&self) -> Option<u32> {
-        let buckets: Vec<_> = self.storage().disk.records.keys().copied().collect();
-        self.choose(buckets)
-    }
-
-    fn toggle_pin(&self) -> Option<()> {
-        let (reign, bucket) = (self.reign().ok()?, self.any_bucket()?);
-        self.spawn(async move |master| {
-            let status = master.storage().status(bucket);
-            let goal = if status == Some(Status::Pinned) { Status::Active } else { Status::Pinned };
-            if status.is_some_and(Status::is_writable) && !master.storage().is_busy(bucket) {
-                _ = master.turn(reign, &[bucket], goal, None).await;
-            }
-        });
-        Some(())
-    }
-
-    /// `vshard.storage.bucket_send`, which does not wait for the cluster to be at rest.
-    pub async fn send_by_hand(self) {
-        let edition = self.edition();
-        let destination = self.choose(edition.replicasets().filter(|&r| r != self.replicaset()));
-        if let (Some(bucket), Some(destination)) = (self.any_bucket(), destination)
-            && self.storage().may_send(bucket)
-        {
-            _ = self.send(vec![bucket], destination).await;
-        }
-    }
 }
-
-/// The longest that a fault lasts, in runs of different tempers.
-pub const DURATIONS: [Time; 3] = [50 * MS, 500 * MS, 3 * SECOND];

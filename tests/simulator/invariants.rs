@@ -1,36 +1,52 @@
 //! What must hold at every moment, and what must come to hold once faults stop.
 
-use std::collections::BTreeMap;
-
 use vshard::bucket::BucketId;
-use vshard::bucket::state::Record;
-use vshard::bucket::transfer::Step;
-use vshard::rebalancer::balance::Loads;
+use vshard::bucket::state::{Record, References, Status, check_change};
+use vshard::rebalancer::balance::{Load, Loads};
 use vshard::rebalancer::plan::plan;
+use vshard::storage::host::{Host, Time};
 
-use crate::replication::Change;
+use crate::database::covers;
+use crate::process::Process;
 use crate::scheduler::HostId;
-use crate::world::{SEATS, World, replicaset_id, trace};
-
-/// Each write inserts a row with a number of its own.
-pub type Row = u32;
+use crate::tables::Row;
+use crate::world::{SEATS, World, replicaset_id, seats, trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Invariant {
-    /// No two replicasets have a bucket writable, on any instance: each may become master.
+    /// No two replicasets have a bucket writable, on any instance that may become master.
     OneOwner,
-    /// Every change of `_bucket` is one that replicas accept.
+    /// Every change of `_bucket` is one that upstream's replicas accept, until an heir makes one.
     AcceptedChanges,
+    /// No replica meets a duplicate key. Users' own writes are chosen so that they cause none.
+    ReplicationFlows,
     NoWriteTwice,
-    /// The rest hold once faults stop. The owner has every row that was written, but for those
-    /// that were on one instance only when it was lost for good.
+    /// A call that reads a bucket finds its rows, from its beginning to its end.
+    ReadsFindRows,
+    /// A map-reduce call that succeeds has seen each row once.
+    EachRowOnce,
+    /// A session's read sees every write that the session had been told of.
+    NoStaleRead,
+    /// A new master takes writes only once it has what the instances within its reach have.
+    CatchUpFirst,
+    /// A switchover by itself never makes two masters, and lets every write end.
+    OneMaster,
+    NoCallCutShort,
+    /// Soon after one instance has died and is succeeded, every kind of call succeeds.
+    NoWaitForTheDead,
+    NoPanic,
+    NoBusyLoop,
+    /// The rest hold once faults stop. The owner has every row as it was last written and no
+    /// other, but for writes that were on one instance only when it was lost for good.
     NoRowLost,
     /// Every bucket has an owner, and nothing of it is left elsewhere.
     BucketsSettle,
+    /// Every replica has what its master has.
+    ReplicasAgree,
     TrueMasters,
     OneRebalancer,
     Balance,
-    WritesSucceed,
+    CallsSucceed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,144 +55,192 @@ pub struct Violation {
     pub text: String,
 }
 
-/// How often each kind of thing happened.
-pub type Counts = BTreeMap<String, u64>;
-
-pub struct Ledger {
-    /// For each bucket, the instances on which it is writable.
-    owners: Vec<Vec<HostId>>,
-    /// For each row: its bucket, once it is written.
-    rows: Vec<Option<BucketId>>,
-    /// Rows that were lost with the only instance that had them.
-    forfeited: Vec<Row>,
-    pub counts: Counts,
-}
-
-impl Ledger {
-    pub fn new(bucket_count: u32) -> Self {
-        let owners = vec![Vec::new(); bucket_count as usize + 1];
-        Self { owners, rows: Vec::new(), forfeited: Vec::new(), counts: Counts::new() }
-    }
-
-    pub fn new_row(&mut self) -> Row {
-        self.rows.push(None);
-        self.rows.len() as Row - 1
-    }
-
-    pub fn count(&mut self, what: &str, times: usize) {
-        match self.counts.get_mut(what) {
-            Some(count) => *count += times as u64,
-            None => _ = self.counts.insert(what.to_owned(), times as u64),
-        }
-    }
-
-    pub fn count_transfer(&mut self, failed_at: Option<Step>, buckets: usize) {
-        match failed_at {
-            None => self.count("buckets moved", buckets),
-            Some(step) => self.count(&format!("transfers broken at {step:?}"), 1),
-        }
-    }
-}
-
 fn require(holds: bool, invariant: Invariant, text: impl Fn() -> String) -> Result<(), Violation> {
     if holds { Ok(()) } else { Err(Violation { invariant, text: text() }) }
 }
 
+impl Process {
+    /// Upstream's replica stops replicating at a change that this refuses.
+    pub fn check_replicated_change(
+        &self,
+        id: BucketId,
+        old: Option<&Record>,
+        new: Option<&Record>,
+    ) {
+        let (group, all) = (&self.world.groups[self.replicaset()], self.references(id));
+        let references = References {
+            reads: if group.has_been_split.get() { 0 } else { all.reads },
+            writes: if group.has_elections { 0 } else { all.writes },
+        };
+        if let Err(error) = check_change(old, new, references)
+            && !group.has_had_heir.get()
+        {
+            let text = format!("host {} refuses a change of bucket {id}: {error}", self.id);
+            self.world.violate(Invariant::AcceptedChanges, text);
+        }
+    }
+}
+
 impl World {
-    pub fn violate(&mut self, invariant: Invariant, text: String) {
-        trace!(self, "VIOLATION: {text}");
-        self.violation.get_or_insert(Violation { invariant, text });
+    pub fn violate(&self, invariant: Invariant, text: String) {
+        trace!(self, "VIOLATION of {invariant:?}: {text}");
+        self.violation.borrow_mut().get_or_insert(Violation { invariant, text });
     }
 
-    pub fn note_record(&mut self, host: HostId, bucket: BucketId, record: Option<&Record>) {
-        let owners = &mut self.ledger.owners[bucket as usize];
-        owners.retain(|owner| *owner != host);
-        if record.is_some_and(|record| record.status.is_writable()) {
-            owners.push(host);
-            if let Some(other) = owners.iter().find(|owner| **owner / SEATS != host / SEATS) {
-                let text = format!("bucket {bucket} is writable on hosts {other} and {host}");
-                self.violate(Invariant::OneOwner, text);
+    /// The rows that were there from the start, and that nobody has begun to write to.
+    pub fn untouched_rows(&self) -> Vec<Row> {
+        let ledger = self.ledger.borrow();
+        let facts = ledger.facts.iter().filter(|fact| fact.written.is_none() && !fact.is_changing);
+        facts.filter_map(|fact| fact.row).collect()
+    }
+
+    pub fn check_session_read(&self, host: HostId, bucket: BucketId, began_at: Time) {
+        let (ledger, tables) = (self.ledger.borrow(), &self.database(host).tables);
+        let is_known = |call| ledger.acknowledged.get(&call).is_some_and(|at| *at <= began_at);
+        for (key, fact) in (0..).zip(&ledger.facts) {
+            let [expected, found] = [fact.row, tables.rows.get(&key).copied()]
+                .map(|row| row.filter(|row| row.bucket == bucket));
+            let is_due = fact.call.is_some_and(is_known) && !fact.is_changing && !fact.is_forfeited;
+            if is_due && found != expected {
+                let text = format!("host {host} shows {found:?} instead of {expected:?}");
+                self.violate(Invariant::NoStaleRead, text);
             }
         }
     }
 
-    pub fn note_write(&mut self, host: HostId, bucket: BucketId, row: Row) {
-        trace!(self, "host {host} writes row {row} in bucket {bucket}");
-        self.ledger.count("writes", 1);
-        if self.ledger.rows[row as usize].replace(bucket).is_some() {
-            self.violate(Invariant::NoWriteTwice, format!("row {row} is written twice"));
+    /// An instance that is slow or out of reach is not waited for, nor one that stays writable.
+    pub fn check_take_over(&self, host: HostId) {
+        let (group, faults) = (&self.groups[host / SEATS], &self.faults);
+        let is_mixed = group.has_had_switchover.get() && group.has_been_overruled.get();
+        let is_sound = faults.slow_percent == 0 && !faults.replicas_stay_writable;
+        if is_sound && !group.has_been_split.get() && !is_mixed {
+            self.check_has_everything(host);
         }
     }
 
-    /// An instance is gone for good. Users' writes that only it had are excused; the rows that
-    /// a transfer brought it are not.
-    pub fn note_loss(&mut self, host: HostId, survivors: &[HostId]) {
-        self.ledger.owners.iter_mut().for_each(|owners| owners.retain(|owner| *owner != host));
-        for transaction in &self.storages[host].disk.log {
-            let has_it = |peer: &HostId| {
-                self.storages[*peer].disk.vclock[transaction.origin] >= transaction.lsn
-            };
-            if let [Change::Write(_, row)] = transaction.changes[..]
-                && !survivors.iter().any(has_it)
-            {
-                self.ledger.forfeited.push(row);
+    /// A switchover has made the instance writable.
+    pub fn check_promotion(&self, host: HostId) {
+        if self.groups[host / SEATS].has_been_overruled.get() || self.has_elections(host) {
+            return;
+        }
+        self.check_has_everything(host);
+        let members = &self.newest().members[host / SEATS];
+        if let Some(rival) = members.iter().find(|&&peer| peer != host && self.is_writable(peer)) {
+            self.violate(Invariant::OneMaster, format!("hosts {host} and {rival} are writable"));
+        }
+    }
+
+    /// A write is about to change its rows. A late election can depose any leader.
+    pub fn check_not_cut_short(&self, host: HostId) {
+        let group = &self.groups[host / SEATS];
+        let is_late = group.has_elections && self.faults.longest > 1.0;
+        if !self.is_writable(host) && !group.has_been_overruled.get() && !is_late {
+            let text = format!("host {host} has become read-only under a write");
+            self.violate(Invariant::NoCallCutShort, text);
+        }
+    }
+
+    fn check_has_everything(&self, host: HostId) {
+        let own = self.database(host).vclock;
+        if let Some(peer) = seats(host / SEATS).find(|&p| !covers(own, self.database(p).vclock)) {
+            let text = format!("host {host} takes writes without what host {peer} has");
+            self.violate(Invariant::CatchUpFirst, text);
+        }
+    }
+
+    /// The collector does not wait for a read on an instance that it cannot reach.
+    pub fn check_read(&self, host: HostId, bucket: BucketId) {
+        if self.groups[host / SEATS].has_been_split.get() {
+            return;
+        }
+        for row in self.untouched_rows().into_iter().filter(|row| row.bucket == bucket) {
+            if self.database(host).tables.rows.get(&row.key) != Some(&row) {
+                self.violate(Invariant::ReadsFindRows, format!("host {host} lacks {row:?}"));
             }
         }
+    }
+
+    pub fn check_map(&self, seen: &[Row]) {
+        for row in self.untouched_rows() {
+            let times = seen.iter().filter(|other| other.key == row.key).count();
+            if times != 1 {
+                self.violate(Invariant::EachRowOnce, format!("{row:?} is seen {times} times"));
+            }
+        }
+    }
+
+    pub fn rebalancers(&self) -> Vec<HostId> {
+        let runs_one = |&host: &HostId| {
+            self.storage(host).is_some_and(|storage| storage.condition().rebalancer.is_some())
+        };
+        self.newest().hosts().filter(runs_one).collect()
+    }
+
+    fn check_settled(&self, host: HostId) -> Result<(), Violation> {
+        let is_idle = self.process(host).is_some_and(|process| process.commands.get() == 0);
+        require(is_idle, Invariant::BucketsSettle, || format!("a command on host {host} hangs"))?;
+        let database = self.machines[host].database.borrow();
+        let tables = &database.tables;
+        let mut unsettled = Status::ALL.into_iter().filter(|status| !status.is_writable());
+        let unsettled = unsettled.find_map(|status| Some((tables.list(status).next()?, status)));
+        let stray = tables.rows.values().find(|row| !tables.records.contains_key(&row.bucket));
+        require(unsettled.is_none() && stray.is_none(), Invariant::BucketsSettle, || {
+            format!("host {host} has the unsettled bucket {unsettled:?}, the stray row {stray:?}")
+        })?;
+        let master = self.machines[self.leader(host / SEATS)].database.borrow();
+        let is_current = database.received == master.vclock && database.open.is_empty();
+        require(is_current, Invariant::ReplicasAgree, || format!("host {host} is behind"))
     }
 
     /// Whether the cluster has come to rest as it should.
-    pub fn check_rest(&mut self) -> Result<(), Violation> {
+    pub fn check_rest(&self) -> Result<(), Violation> {
         let edition = self.newest();
-        let hosts = || edition.members.iter().flatten().copied();
         for r in edition.replicasets() {
-            for router in self.router_hosts() {
-                let (found, leader) = (self.master_of(router, r), self.leaders[r]);
+            for router in self.routers().filter_map(|router| self.process(router)) {
+                let (found, leader) = (router.master(r), self.leader(r));
                 require(found == Some(leader), Invariant::TrueMasters, || {
-                    format!("router {router} takes {found:?} for master, not {leader}")
+                    format!("router {} takes {found:?} for master, not {leader}", router.id)
                 })?;
             }
         }
-        let rebalancers = hosts().filter(|&host| self.storages[host].memory.rebalancer.is_some());
-        let rebalancers: Vec<_> = rebalancers.collect();
-        require(rebalancers.len() == 1, Invariant::OneRebalancer, || {
-            format!("rebalancers run on hosts {rebalancers:?}")
+        edition.hosts().try_for_each(|host| self.check_settled(host))?;
+        let orphan = self.ledger.borrow().owners.iter().skip(1).position(Vec::is_empty);
+        require(orphan.is_none(), Invariant::BucketsSettle, || {
+            format!("no one has bucket {:?}", orphan.map(|position| position + 1))
         })?;
-
-        for host in hosts() {
-            let (disk, leader) = (&self.storages[host].disk, self.leaders[host / SEATS]);
-            let stray = disk.rows.iter().find(|(bucket, _)| !disk.records.contains_key(bucket));
-            let is_current = disk.vclock == self.storages[leader].disk.vclock;
-            let is_settled = disk.unsettled.is_empty() && stray.is_none() && is_current;
-            require(is_settled, Invariant::BucketsSettle, || {
-                format!(
-                    "host {host} has unsettled buckets {:?}, stray row {stray:?}",
-                    disk.unsettled
-                )
-            })?;
-        }
         let mut loads = Loads::new();
         for r in edition.replicasets() {
-            let load = self.storages[self.leaders[r]].load();
-            require(load.is_some(), Invariant::Balance, || format!("r{r} is still sending"))?;
-            loads.extend(load.map(|load| (replicaset_id(r), load)));
+            let is_idle = self.storage(self.leader(r)).is_some_and(|s| !s.is_rebalancing());
+            require(is_idle, Invariant::Balance, || format!("r{r} is still sending"))?;
+            let tables = &self.database(self.leader(r)).tables;
+            let (buckets, pinned) = (tables.records.len() as u32, tables.count(Status::Pinned));
+            loads.insert(replicaset_id(r), Load { buckets, pinned });
         }
-        let orphan = (1..self.ledger.owners.len()).find(|&b| self.ledger.owners[b].is_empty());
-        require(orphan.is_none(), Invariant::BucketsSettle, || format!("no one has {orphan:?}"))?;
         let moves = plan(&edition.config, &loads).moves;
-        require(moves.is_empty(), Invariant::Balance, || format!("{moves:?} are still to be made"))
+        require(moves.is_empty(), Invariant::Balance, || {
+            format!("{moves:?} are still to be made")
+        })?;
+        let rebalancers = self.rebalancers();
+        require(rebalancers.len() == 1, Invariant::OneRebalancer, || {
+            format!("rebalancers run on hosts {rebalancers:?}")
+        })
     }
 
     pub fn check_rows(&self) -> Result<(), Violation> {
-        for (row, bucket) in (0..).zip(&self.ledger.rows) {
-            let Some(bucket) = bucket.filter(|_| !self.ledger.forfeited.contains(&row)) else {
-                continue;
-            };
-            for &owner in &self.ledger.owners[bucket as usize] {
-                let has_row = self.storages[owner].disk.rows.contains(&(bucket, row));
-                require(has_row, Invariant::NoRowLost, || {
-                    format!("host {owner} has bucket {bucket} without row {row}")
+        let ledger = self.ledger.borrow();
+        for host in self.newest().hosts() {
+            let tables = &self.machines[host].database.borrow().tables;
+            for (key, fact) in (0..).zip(&ledger.facts).filter(|(_, fact)| !fact.is_forfeited) {
+                let expected = fact.row.filter(|row| tables.records.contains_key(&row.bucket));
+                let found = tables.rows.get(&key).copied();
+                require(found == expected, Invariant::NoRowLost, || {
+                    format!("host {host} has {found:?} instead of {expected:?}")
                 })?;
             }
+            let master = &self.machines[self.leader(host / SEATS)].database.borrow().tables;
+            require(tables == master, Invariant::ReplicasAgree, || {
+                format!("host {host} differs from its master")
+            })?;
         }
         Ok(())
     }

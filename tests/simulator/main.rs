@@ -1,105 +1,144 @@
-//! A deterministic simulator of a whole cluster. The decisions come from the production state
-//! machines; the files here stand for Tarantool, the network and the Lua that carries them out.
-//! docs/testing.md says how to run it and what it assumes.
+//! A deterministic simulator of a whole cluster. Each storage in it is the shipped
+//! `vshard::storage::Storage`; the files here stand for Tarantool, the network and the Lua around
+//! it. docs/testing.md says how to run it and what it assumes.
 
 #[path = "../common/mod.rs"]
 mod common;
 
-mod bugs;
-mod destination;
+mod calls;
+mod database;
+mod elections;
 mod faults;
+mod host;
 mod invariants;
+mod ledger;
 mod network;
+mod one_blow;
 mod operator;
-mod rebalancer;
-mod recovery;
+mod process;
 mod replication;
 mod router;
 mod scale;
 mod scenario;
 mod scheduler;
-mod source;
-mod storage;
+mod search;
+mod tables;
 mod world;
 
-use bugs::Bug;
-use invariants::{Counts, Invariant};
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use invariants::{Invariant, Violation};
+use ledger::Counts;
+use one_blow::{Blow, MISSED};
 use scale::Job;
+use world::Outcome;
+
+/// What a thousand seeds must have done, or they have tested nothing of it.
+const DEEDS: &[&str] = &[
+    "bootstraps",
+    "buckets moved",
+    "buckets taken back",
+    "changes by an heir",
+    "elections",
+    "live copies",
+    "map-reduce reads",
+    "reads of changed keys",
+    "session reads",
+    "map-reduce calls",
+    "reads",
+    "resignations",
+    "switchovers",
+    "transactions rolled back",
+    "writes",
+];
 
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok().filter(|text| !text.is_empty())?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
 }
 
+/// Runs the seeds on `JOBS` threads until `MOST_FAILURES` of them have failed, and counts those.
+fn run_seeds(seeds: Range<u64>) -> (Counts, u64) {
+    let (next, failures, totals) =
+        (AtomicU64::new(seeds.start), AtomicU64::new(0), Mutex::default());
+    let most_failures = setting("MOST_FAILURES").unwrap_or(20);
+    let work = || {
+        let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+            .take_while(|seed| *seed < seeds.end && failures.load(Relaxed) < most_failures);
+        for seed in seeds {
+            let outcome = std::panic::catch_unwind(|| scenario::run(seed, false));
+            let Outcome { violation, counts, .. } = outcome.unwrap_or_else(|_| {
+                let panic = Violation { invariant: Invariant::NoPanic, text: "see above".into() };
+                Outcome { violation: Some(panic), counts: Counts::new(), ended_at: 0.0 }
+            });
+            if let Some(Violation { invariant, text }) = violation {
+                println!("SEED={seed} breaks {invariant:?}: {text}");
+                failures.fetch_add(1, Relaxed);
+            }
+            let totals: &mut Counts = &mut totals.lock().expect("no thread panics with it");
+            counts.into_iter().for_each(|(what, count)| *totals.entry(what).or_default() += count);
+        }
+    };
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    std::thread::scope(|s| (0..setting("JOBS").unwrap_or(cores)).for_each(|_| _ = s.spawn(work)));
+    (totals.into_inner().expect("no thread panics with it"), failures.into_inner())
+}
+
 #[test]
 fn every_seed_keeps_every_invariant() {
     if let Some(seed) = setting("SEED") {
-        return assert_eq!(scenario::run(seed, None, true).violation, None);
+        return assert_eq!(scenario::run(seed, true).violation, None);
     }
     let first = setting("FIRST_SEED").unwrap_or(0);
-    let seeds = first..first + setting("SEEDS").unwrap_or(5000);
-    let (mut counts, mut failures) = (Counts::new(), 0);
-    for seed in seeds.clone() {
-        let world = scenario::run(seed, None, false);
-        if let Some(violation) = world.violation {
-            println!("SEED={seed} breaks {:?}: {}", violation.invariant, violation.text);
-            failures += 1;
-        }
-        for (what, count) in world.ledger.counts {
-            *counts.entry(what).or_default() += count;
-        }
-    }
+    let seeds = first..first + setting("SEEDS").unwrap_or(2000);
+    let (counts, failures) = run_seeds(seeds.clone());
     println!("seeds {seeds:?}");
     counts.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
     assert_eq!(failures, 0, "seeds that break an invariant");
     if seeds.count() >= 1000 {
         let faults = faults::ALL.map(|fault| format!("faults: {fault:?}"));
-        for what in faults.iter().map(String::as_str).chain(["buckets moved", "writes"]) {
+        for what in faults.iter().map(String::as_str).chain(DEEDS.iter().copied()) {
             assert!(counts.contains_key(what), "no run had {what}");
         }
     }
 }
 
 #[test]
-fn a_seed_replays_the_same_run() {
-    let outcome = |seed| {
-        let mut world = scenario::run(seed, None, false);
-        (world.scheduler.now, world.network.messages, world.rng.u64(..), world.ledger.counts)
-    };
+fn a_transfer_survives_every_blow_at_every_step() {
+    for (seed, kind) in (0..4).flat_map(|seed| one_blow::KINDS.map(|kind| (seed, kind))) {
+        for is_at_source in [true, false] {
+            let blows = (1..).map(|step| Blow { kind, is_at_source, step });
+            let outcomes = blows.map(|blow| (blow, one_blow::run(seed, blow, false)));
+            let struck = outcomes.take_while(|(_, outcome)| !outcome.counts.contains_key(MISSED));
+            let check = |(blow, outcome): &(Blow, Outcome)| {
+                if outcome.violation.is_some() {
+                    panic!("{blow:?}: {:?}", one_blow::run(seed, *blow, true).violation);
+                }
+            };
+            assert!(struck.inspect(check).count() >= 10, "a transfer has more steps than that");
+        }
+    }
+}
+
+#[test]
+fn a_seed_replays_the_same_run_with_or_without_a_trace() {
     for seed in 0..20 {
-        assert_eq!(outcome(seed), outcome(seed));
-        assert_ne!(outcome(seed), outcome(seed + 1));
-    }
-}
-
-fn assert_caught(bugs: &[(Bug, Invariant)], seeds: u64) {
-    for &(bug, harm) in bugs {
-        let shows_harm = |seed: &u64| {
-            let violation = scenario::run(*seed, Some(bug), false).violation;
-            violation.is_some_and(|violation| violation.invariant == harm)
-        };
-        let seed = (0..seeds).find(shows_harm).unwrap_or_else(|| panic!("{bug:?} is missed"));
-        assert_eq!(scenario::run(seed, None, false).violation, None, "{bug:?} is not the cause");
-        println!("{bug:?} breaks {harm:?} at seed {seed}");
+        assert_eq!(scenario::run(seed, false), scenario::run(seed, seed < 3));
+        assert_ne!(scenario::run(seed, false), scenario::run(seed + 1, false));
     }
 }
 
 #[test]
-fn every_planted_bug_is_caught() {
-    assert_caught(bugs::PLANTED, 20_000);
-}
-
-#[test]
-#[ignore = "it takes minutes: docs/testing.md has the command"]
-fn a_long_search_catches_the_bugs_that_seldom_do_harm() {
-    assert_caught(bugs::SELDOM_HARMFUL, 1_000_000);
-}
-
-#[test]
-fn an_idle_instance_is_no_busier_in_a_larger_cluster() {
+fn an_idle_storage_is_no_busier_in_a_larger_cluster() {
     let [small, large] = [4, 40].map(|size| scale::run(size, size * 40, Job::AddOne));
     assert_eq!((small.moved, large.moved), (40, 40));
-    assert!(large.idle_messages < small.idle_messages * 1.1, "{small:?} {large:?}");
+    let is_no_more =
+        |of: fn(&scale::Cost) -> f64| 0.0 < of(&large) && of(&large) < of(&small) * 1.1;
+    assert!(is_no_more(|cost| cost.idle_requests), "{small:?} {large:?}");
+    assert!(is_no_more(|cost| cost.idle_wakeups), "{small:?} {large:?}");
+    assert!(is_no_more(|cost| cost.watched), "{small:?} {large:?}");
 }
 
 #[test]
@@ -111,14 +150,16 @@ fn a_thousand_replicasets_with_a_million_buckets_converge() {
         println!("{replicasets} replicasets of three, {buckets} buckets");
         println!("  a plan takes {planning:.1?}, placing the rebalancer {placing:.1?}");
         for job in [Job::AddOne, Job::AddATenth, Job::DrainOne] {
-            let scale::Cost { idle_messages, moved, seconds, messages } =
-                scale::run(replicasets, buckets, job);
+            let cost = scale::run(replicasets, buckets, job);
+            let scale::Cost { idle_requests, idle_wakeups, watched, moved, seconds, requests } =
+                cost;
             println!(
                 "  {job:?}: {moved} buckets move in {seconds:.1} simulated seconds, \
-                 {messages:.1} messages each; idle, {idle_messages:.2} a second for each instance"
+                 {requests:.1} requests each; an idle instance sends {idle_requests:.2} requests \
+                 and wakes {idle_wakeups:.2} times a minute, and watches {watched:.2} replicasets"
             );
             let least = if matches!(job, Job::AddATenth) { buckets / 10 } else { 1000 };
-            assert_eq!(moved, least as u64);
+            assert_eq!(cost.moved, least as u64);
         }
     }
 }

@@ -1,122 +1,146 @@
 //! Whoever runs the cluster: starts instances, switches masters, and hands out configs that
 //! arrive at different times.
 
+use std::rc::Rc;
+
 use vshard::bucket::state::{Record, Status};
-use vshard::config::{Config, MasterMode};
+use vshard::config::{Config, MasterMode, Replicaset};
 use vshard::rebalancer::balance::initial_counts;
 
-use crate::replication::Change;
-use crate::scheduler::{Host, HostId, MS, SECOND, Time};
-use crate::storage::Memory;
-use crate::world::{Edition, SEATS, instance_id, number, replicaset_id, trace};
+use crate::process::Process;
+use crate::scheduler::{HostId, MS};
+use crate::tables::{Row, Statement};
+use crate::world::{Edition, SEATS, World, instance_id, number, replicaset_id, trace};
 
-impl Host {
-    pub fn start_cluster(&self) {
-        let edition = self.edition();
-        let mut buckets = 1..;
+pub fn entry(config: &mut Config, replicaset: usize) -> &mut Replicaset {
+    config.sharding.get_mut(&replicaset_id(replicaset)).expect("the replicaset is in the config")
+}
+
+impl World {
+    /// Gives the instances what a bootstrap would, and up to so many rows in each bucket.
+    pub fn fill(&self, most_rows: usize) {
+        let (edition, mut buckets) = (self.newest(), 1..);
         for (id, count) in initial_counts(&edition.config) {
+            let r = number(id.as_str());
             for bucket in buckets.by_ref().take(count as usize) {
                 let record = Record { status: Status::Active, destination: None, generation: 0 };
-                for &host in &edition.members[number(id.as_str())] {
-                    self.world().apply(host, &Change::Record(bucket, Some(record.clone())));
+                let mut statements = vec![Statement::InsertRecord(bucket, record)];
+                for _ in 0..most_rows.min(1 + self.below(most_rows + 1)) {
+                    let mut ledger = self.ledger.borrow_mut();
+                    let key = ledger.new_key();
+                    let row = Row { key, unique: key, bucket, version: 0 };
+                    ledger.facts[key as usize].row = Some(row);
+                    statements.push(Statement::InsertRow(row));
+                }
+                for &host in &edition.members[r] {
+                    statements.iter().for_each(|s| _ = self.database(host).tables.apply(s));
+                    self.note_status(host, bucket, Some(Status::Active));
+                }
+                for router in self.routers().filter_map(|router| self.process(router)) {
+                    router.routes.borrow_mut().insert(bucket, r);
                 }
             }
         }
-        let routers = self.world().router_hosts();
-        let storages = 0..routers.start;
-        storages.for_each(|host| self.world().scheduler.processes[host].is_down = true);
-        routers.for_each(|router| self.at(router).follow_config());
-        edition.replicasets().for_each(|r| self.start_replicaset(r));
     }
 
-    pub fn start_replicaset(&self, replicaset: usize) {
-        let edition = self.edition();
+    pub fn start_cluster(self: &Rc<Self>) {
+        let edition = self.newest();
+        let elections = || self.groups.iter().map(|g| g.has_elections).collect::<Vec<_>>();
+        trace!(self, "members {:?}, fixed {:?}", edition.members, edition.fixed_masters);
+        trace!(self, "elections {:?}, {} buckets", elections(), edition.config.bucket_count);
+        edition.replicasets().for_each(|r| self.start_replicaset(r));
+        self.routers().for_each(|router| self.start(router));
+    }
+
+    pub fn start_replicaset(self: &Rc<Self>, replicaset: usize) {
+        let edition = self.newest();
         for &host in &edition.members[replicaset] {
-            self.world().editions[host] = edition.clone();
-            self.at(host).storage().is_writable = host % SEATS == 0;
+            let (machine, is_first) = (&self.machines[host], host % SEATS == 0);
+            machine.edition.replace(edition.clone());
+            machine.is_read_only.set(!is_first && !self.has_elections(host));
+            machine.is_leader.set(is_first && self.has_elections(host));
             self.start(host);
         }
     }
 
-    pub fn start(&self, host: HostId) {
-        if self.edition().members[host / SEATS].contains(&host) {
-            trace!(self.world(), "host {host} starts");
-            self.world().scheduler.processes[host].is_down = false;
-            self.at(host).take_role();
-            self.at(host).replicate();
+    /// Starts an instance that has crashed, unless it has left the config since.
+    pub fn restart(self: &Rc<Self>, host: HostId) {
+        if self.newest().members[host / SEATS].contains(&host) && !self.is_up(host) {
+            self.start(host);
+            if self.has_elections(host) {
+                self.campaign(host);
+            }
         }
-    }
-
-    pub fn crash(&self, host: HostId) {
-        let mut world = self.world();
-        trace!(world, "host {host} crashes");
-        let process = &mut world.scheduler.processes[host];
-        (process.is_down, process.frozen_until) = (true, 0);
-        process.crashes += 1;
-        world.storages[host].memory = Memory::default();
-        (0..world.operator()).for_each(|peer| world.reset(host, peer));
     }
 
     /// Does something after the time that an order takes to reach a host: now and then, seconds.
-    fn soon(&self, action: impl FnOnce(&Host) + 'static) {
-        let is_late = self.world().faults.are_on && self.world().rng.u32(..4) == 0;
-        let delay = self.world().rng.u64(..if is_late { 3 * SECOND } else { 20 * MS });
+    fn soon(self: &Rc<Self>, action: impl FnOnce(&Rc<Self>) + 'static) {
+        let longest = if self.misfortune(25) { self.faults.longest } else { 20.0 * MS };
+        let delay = self.up_to(longest);
+        self.faults.last_until(self.now() + delay);
         self.after(delay, action);
     }
 
-    pub fn after(&self, delay: Time, action: impl FnOnce(&Host) + 'static) {
-        self.spawn(async move |host| {
-            host.sleep(delay).await;
-            action(&host);
-        });
-    }
-
     /// Each host takes the editions in order, though it may skip some.
-    pub fn reconfigure(&self, edit: impl FnOnce(&mut Config)) {
-        let old = self.edition();
-        let mut config = old.config.clone();
+    pub fn reconfigure(self: &Rc<Self>, edit: impl FnOnce(&mut Config)) {
+        let old = self.newest();
+        let mut config = Config::clone(&old.config);
         edit(&mut config);
         let new = Edition::new(old.serial + 1, config, old.members.len());
-        trace!(self.world(), "edition {} has members {:?}", new.serial, new.members);
-        self.world().editions[self.id] = new.clone();
-        let routers = self.world().router_hosts();
-        for host in new.members.iter().flatten().copied().chain(routers.clone()) {
-            let (new, is_router) = (new.clone(), routers.contains(&host));
-            self.soon(move |operator| {
-                let host = operator.at(host);
-                if host.edition().serial < new.serial {
-                    trace!(host.world(), "host {} takes edition {}", host.id, new.serial);
-                    host.world().editions[host.id] = new;
-                    if is_router { host.follow_config() } else { host.take_role() }
+        trace!(self, "edition {}: {:?}, fixed {:?}", new.serial, new.members, new.fixed_masters);
+        self.machines[self.operator()].edition.replace(new.clone());
+        for host in new.hosts().chain(self.routers()) {
+            let new = new.clone();
+            self.soon(move |world| {
+                let file = &world.machines[host].edition;
+                if file.borrow().serial < new.serial {
+                    file.replace(new);
+                    world.process(host).inspect(|process| process.start_task(Process::reload));
                 }
             });
         }
     }
 
-    /// The old master and the new one learn of it in either order.
-    pub fn promote(&self, leader: HostId) {
-        let r = leader / SEATS;
-        trace!(self.world(), "host {leader} is to be master");
-        self.world().leaders[r] = leader;
-        if self.edition().fixed_masters[r].is_some() {
-            return self.reconfigure(|config| {
-                let replicaset =
-                    config.sharding.get_mut(&replicaset_id(r)).expect("it has members");
-                replicaset.master = MasterMode::Fixed(Some(instance_id(leader)));
-            });
-        }
-        for host in self.edition().members[r].clone() {
-            self.soon(move |operator| {
-                let mut world = operator.world();
-                let is_leader = world.leaders[r] == host;
-                if is_leader && world.faults.has_elections {
-                    let terms = world.storages[r * SEATS..][..SEATS].iter().map(|s| s.term);
-                    world.storages[host].term = terms.max().unwrap_or(0) + 1;
+    /// `vshard switchover`, to an instance or by default to the most advanced.
+    pub fn switch_over(&self, r: usize, to: Option<HostId>) -> Option<()> {
+        let master = self.process(self.leader(r))?;
+        self.newest().fixed_masters[r].is_none().then_some(())?;
+        self.groups[r].has_had_switchover.set(true);
+        let timeout = self.choose([0.05, 0.5, 5.0])?;
+        master.start_task(async move |master| {
+            let _command = master.command();
+            if master.storage().switch_over(to.map(instance_id), timeout).await.is_ok() {
+                master.world.count("switchovers");
+            }
+        });
+        Some(())
+    }
+
+    /// A switchover that was interfered with may leave no master or two, for an operator to mend.
+    pub fn appoint_masters(self: &Rc<Self>) {
+        for (r, group) in self.groups.iter().enumerate() {
+            if group.has_had_switchover.get() && group.has_been_overruled.get() {
+                for &host in &self.newest().members[r] {
+                    self.set_read_only(host, !group.has_elections && host != self.leader(r));
                 }
-                world.storages[host].is_writable = is_leader;
-                drop(world);
-                operator.at(host).take_role();
-            });
+            }
+        }
+    }
+
+    /// With no elections, the old master and the new one learn of it in either order.
+    pub fn promote(self: &Rc<Self>, leader: HostId) {
+        let r = leader / SEATS;
+        trace!(self, "host {leader} is to be master");
+        self.groups[r].leader.set(leader);
+        self.groups[r].has_been_overruled.set(true);
+        if self.has_elections(leader) {
+            return self.campaign(leader);
+        } else if self.newest().fixed_masters[r].is_some() {
+            let master = MasterMode::Fixed(Some(instance_id(leader)));
+            return self.reconfigure(|config| entry(config, r).master = master);
+        }
+        for &host in &self.newest().members[r] {
+            self.soon(move |world| world.set_read_only(host, world.leader(r) != host));
         }
     }
 }

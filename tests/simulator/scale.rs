@@ -6,21 +6,17 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use serde_json::{Value, json};
-use vshard::config::Config;
 use vshard::rebalancer::balance::{Load, Loads};
 use vshard::rebalancer::plan::plan;
 use vshard::rebalancer::select::{Masters, deciding_replicasets, select};
+use vshard::storage::host::Time;
 
-use crate::common::config;
-use crate::scenario::replicaset;
-use crate::scheduler::{Host, MS, SECOND, Time};
-use crate::world::{SEATS, World, replicaset_id};
+use crate::scenario::cluster;
+use crate::world::{World, replicaset_id};
 
-/// One for the users, and one that stands for the rebalancer's own view of the masters.
-const ROUTERS: usize = 2;
-const IDLE_TIME: Time = 20 * SECOND;
-const LONGEST: Time = 3600 * SECOND;
+/// Two rounds of an idle rebalancer.
+const IDLE_TIME: Time = 60.0;
+const LONGEST: Time = 3600.0;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Job {
@@ -29,21 +25,26 @@ pub enum Job {
     DrainOne,
 }
 
+/// What the storages' own code does. The monitors' checks are a model here, and are not counted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cost {
-    /// For each instance, in one second.
-    pub idle_messages: f64,
+    /// For each idle instance in a minute: the requests that it sends, and how often a task runs.
+    pub idle_requests: f64,
+    pub idle_wakeups: f64,
+    /// For each idle instance, the other replicasets that it keeps its monitors on.
+    pub watched: f64,
     pub moved: u64,
     pub seconds: f64,
-    /// For each bucket moved, beyond the messages of an idle cluster.
-    pub messages: f64,
+    /// For each bucket moved.
+    pub requests: f64,
 }
 
-fn cluster(replicasets: usize, buckets: usize) -> Config {
-    config(json!({
-        "sharding": Value::from_iter((0..replicasets).map(|r| replicaset(r, SEATS, true))),
-        "bucket_count": buckets,
-    }))
+impl World {
+    fn watched(&self) -> usize {
+        let ids: Vec<_> = self.newest().replicasets().map(replicaset_id).collect();
+        let storages = (0..self.routers().start).filter_map(|host| self.storage(host));
+        storages.map(|storage| ids.iter().filter(|id| storage.needs(id)).count()).sum()
+    }
 }
 
 /// `replicasets` counts those too that the job adds or drains.
@@ -59,27 +60,30 @@ pub fn run(replicasets: usize, buckets: usize, job: Job) -> Cost {
         }
     };
     added.clone().for_each(|r| _ = first.sharding.remove(&replicaset_id(r)));
-    let instances = first.sharding.len() * SEATS;
-    let world = World::new(Rng::with_seed(0), first, replicasets, ROUTERS);
-    let (operator, cost) = (world.operator(), Rc::new(Cell::new(Cost::default())));
+    let cost = Rc::new(Cell::new(Cost::default()));
     let result = cost.clone();
-    let world = Host::run(world, operator, async move |operator| {
-        let take_messages = || std::mem::take(&mut operator.world().network.messages) as f64;
-        operator.start_cluster();
-        operator.sleep(2 * SECOND).await;
-        take_messages();
-        operator.sleep(IDLE_TIME).await;
-        let (idle_rate, start) = (take_messages() / (IDLE_TIME / SECOND) as f64, operator.now());
+    let world = World::new(Rng::with_seed(0), first, replicasets, 0);
+    let outcome = world.run(u64::MAX, async move |world| {
+        let instances = world.newest().hosts().count() as f64;
+        world.start_cluster();
+        world.fill(0);
+        world.sleep(5.0).await;
+        let (requests, polls) = (&world.wires.requests, &world.scheduler.polls);
+        requests.set(0);
+        polls.set(0);
+        world.sleep(IDLE_TIME).await;
+        let [idle_requests, idle_wakeups, watched] =
+            [requests.take(), polls.get(), world.watched() as u64].map(|n| n as f64 / instances);
 
-        operator.reconfigure(|config| *config = last);
-        added.for_each(|r| operator.start_replicaset(r));
-        operator.come_to_rest(LONGEST, 100 * MS).await;
-        let seconds = (operator.now() - start) as f64 / SECOND as f64;
-        let moved = operator.world().ledger.counts.get("buckets moved").copied().unwrap_or(0);
-        let messages = (take_messages() - idle_rate * seconds) / moved as f64;
-        result.set(Cost { idle_messages: idle_rate / instances as f64, moved, seconds, messages });
+        let start = world.now();
+        world.reconfigure(|config| *config = last);
+        added.for_each(|r| world.start_replicaset(r));
+        world.come_to_rest(LONGEST, false).await;
+        let moved = world.ledger.borrow().counts.get("buckets moved").copied().unwrap_or(0);
+        let (seconds, requests) = (world.now() - start, requests.get() as f64 / moved as f64);
+        result.set(Cost { idle_requests, idle_wakeups, watched, moved, seconds, requests });
     });
-    assert_eq!(world.violation, None);
+    assert_eq!(outcome.violation, None);
     cost.get()
 }
 

@@ -12,7 +12,7 @@ use super::error::refusal;
 use super::host::{Change, Host, Time};
 use super::records::admission;
 use super::wait::Wait;
-use super::{Result, Storage};
+use super::{Error, Result, Storage};
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, Status};
 use crate::config::ReplicasetId;
@@ -21,6 +21,8 @@ use crate::config::ReplicasetId;
 const CHUNK: u32 = 1000;
 /// For the replicas, where the router sets no limit of its own.
 const REPLICA_TIME: Time = 5.0;
+/// For a chunk that another router is creating.
+const COMMIT_TIME: Time = 5.0;
 
 /// One replicaset's part of the plan: its id, its first bucket, and their number.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +64,11 @@ impl<H: Host> Storage<H> {
     pub(super) async fn bootstrap_state(&self) -> Result<BootstrapState> {
         self.check_master()?;
         self.host.ensure_schema().await?;
+        // Buckets that another router is creating show already, and may still be rolled back.
+        let is_final = || self.host.stored_plan().is_none() || !self.host.is_pending(None);
+        if !self.host.until(&self.changed, self.host.after(COMMIT_TIME), is_final).await {
+            return Err(Error::timeout("the buckets of another bootstrap are not committed yet"));
+        }
         let (plan, is_done) = self.host.stored_plan().map(|s| (s.plan, s.is_done)).unzip();
         let count = self.host.count(None);
         Ok(BootstrapState { count, is_ours: true, plan, is_done: is_done == Some(true) })

@@ -1,0 +1,355 @@
+//! `Host` on the simulated Tarantool, as lua/vshard/storage/host has it on the real one. Other
+//! tasks run, and faults strike, in the `async` methods and nowhere else.
+
+use std::collections::VecDeque;
+
+use vshard::bucket::BucketId;
+use vshard::bucket::state::{Record, References, Status};
+use vshard::config::{InstanceId, ReplicasetId};
+use vshard::rebalancer::size::{Memory, Size};
+use vshard::storage::bootstrap::StoredPlan;
+use vshard::storage::host::{
+    Candidacy, Change, Chunk, Election, Host, Network, Rows, Standing, Stream, Task, Time, Weighing,
+};
+use vshard::storage::wait::Wait;
+use vshard::storage::{Result, Vclock};
+
+use crate::database::Clock;
+use crate::elections::QUORUM;
+use crate::network::failure;
+use crate::process::Process;
+use crate::tables::{Key, Row, Statement, Tables, decode, encode};
+use crate::world::{SEATS, instance_id, number, trace};
+
+pub const SPACE: &str = "rows";
+/// Rows that are read or deleted at a time.
+const CHUNK_ROWS: usize = 2;
+const ELECTION_TIME: Time = 1.0;
+const ROW_BYTES: u64 = 100;
+
+pub struct Reader {
+    buckets: VecDeque<BucketId>,
+    /// The first key that is still to be read in the first of them.
+    next: Key,
+}
+
+pub struct Watcher(Process, BucketId);
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.0.watched.borrow_mut().retain(|id| *id != self.1);
+    }
+}
+
+fn chunk(bucket: BucketId, rows: &[Row]) -> Chunk {
+    let (space, count) = (SPACE.to_owned(), rows.len() as u32);
+    Chunk { space, bucket, count, rows: encode(rows), must_follow: false }
+}
+
+fn vclock(clock: Clock) -> Vclock {
+    (1..).zip(clock).collect()
+}
+
+impl Process {
+    pub fn look<T>(&self, read: impl FnOnce(&Tables) -> T) -> T {
+        read(&self.world.machines[self.id].database.borrow().tables)
+    }
+
+    fn find(&self, id: BucketId, keys: impl Iterator<Item = [Key; 1]>) -> Vec<Row> {
+        let find = |[key]: [Key; 1]| self.look(|tables| tables.rows.get(&key).copied());
+        keys.filter_map(find).filter(|row| row.bucket == id).collect()
+    }
+
+    /// Returns what a read has found: at once as from memtx, or later as from a disk.
+    async fn deliver<T>(&self, found: T) -> Result<T> {
+        if self.world.chance(self.world.faults.yield_percent) {
+            self.world.tempt_fate(self.id);
+            self.sleep(self.world.delay()).await;
+        }
+        Ok(found)
+    }
+}
+
+impl Host for Process {
+    type Reader = Reader;
+    type Eraser = BucketId;
+    type Watcher = Watcher;
+
+    const SMALL_ROWS: u64 = 3;
+    const MOST_CHANGED_KEYS: usize = 12;
+
+    fn spawn(&self, _: &'static str, task: Task) {
+        if self.is_alive.get() {
+            self.world.scheduler.spawn_at(self.id, self.now(), task);
+        }
+    }
+
+    fn may_wait(&self) -> bool {
+        true
+    }
+
+    fn publish(&self, standing: Standing) {
+        let old = self.standing.replace(standing);
+        if (old.says_master, old.is_taking_over) != (standing.says_master, standing.is_taking_over)
+        {
+            trace!(self.world, "host {} is now {standing:?}", self.id);
+            self.world.announce(self.id, false);
+            if old.is_taking_over && standing.says_master && self.is_alive.get() {
+                self.world.check_take_over(self.id);
+            }
+        }
+    }
+
+    fn withhold(&self, ids: &[BucketId]) {
+        self.withheld.replace(ids.to_vec());
+    }
+
+    fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
+        self.master(number(replicaset.as_str())).map(instance_id)
+    }
+
+    fn is_anonymous(&self, _: &InstanceId) -> bool {
+        false
+    }
+
+    fn is_down(&self, instance: &InstanceId) -> bool {
+        self.has_lost(number(instance.as_str()))
+    }
+
+    fn record(&self, id: BucketId) -> Option<Record> {
+        self.look(|tables| tables.records.get(&id).cloned())
+    }
+
+    fn is_pending(&self, id: Option<BucketId>) -> bool {
+        self.world.database(self.id).replaced().any(|(other, _)| id.is_none_or(|id| id == other))
+    }
+
+    fn list(&self, status: Status, most: usize) -> Vec<BucketId> {
+        self.look(|tables| tables.list(status).take(most).collect())
+    }
+
+    fn count(&self, status: Option<Status>) -> u32 {
+        self.look(|tables| status.map_or(tables.records.len() as u32, |s| tables.count(s)))
+    }
+
+    fn references(&self, id: BucketId) -> References {
+        self.references.borrow().get(&id).copied().unwrap_or_default()
+    }
+
+    fn has_write_references(&self) -> bool {
+        self.references.borrow().values().any(|references| references.writes > 0)
+    }
+
+    fn stored_plan(&self) -> Option<StoredPlan> {
+        self.look(|tables| tables.plan.clone())
+    }
+
+    async fn commit(&self, changes: Vec<Change>) -> Result {
+        let statement = |change| match change {
+            Change::Insert { id, record } => Statement::InsertRecord(id, record),
+            Change::Replace { id, record } => Statement::SetRecord(id, Some(record)),
+            Change::Delete { id } => Statement::SetRecord(id, None),
+            Change::Plan { stored } => Statement::SetPlan(stored),
+        };
+        if !self.storage().is_caught_up() && !self.world.faults.is_bootstrapping.get() {
+            self.world.count("changes by an heir");
+            self.world.groups[self.replicaset()].has_had_heir.set(true);
+        }
+        self.transact(changes.into_iter().map(statement).collect(), None).await
+    }
+
+    async fn ensure_schema(&self) -> Result {
+        self.deliver(()).await
+    }
+
+    fn spaces(&self) -> Vec<String> {
+        vec![SPACE.to_owned()]
+    }
+
+    fn check_spaces(&self, _: &[String]) -> Result {
+        Ok(())
+    }
+
+    async fn size(&self, ids: &[BucketId], _: u64) -> Result<Vec<u64>> {
+        let size = |&id: &BucketId| self.look(|tables| tables.rows_of(id).count() as u64);
+        self.deliver(ids.iter().map(size).collect()).await
+    }
+
+    async fn count_rows(&self, _: &str, id: BucketId) -> Result<u64> {
+        self.deliver(self.look(|tables| tables.rows_of(id).count() as u64)).await
+    }
+
+    async fn open_rows(&self, ids: &[BucketId]) -> Result<Reader> {
+        self.deliver(Reader { buckets: ids.iter().copied().collect(), next: 0 }).await
+    }
+
+    async fn read_rows(&self, reader: &mut Reader) -> Result<Option<Chunk>> {
+        while let Some(&bucket) = reader.buckets.front() {
+            let rows: Vec<_> = self.look(|tables| {
+                tables.rows_of(bucket).filter(|r| r.key >= reader.next).take(CHUNK_ROWS).collect()
+            });
+            if let Some(last) = rows.last() {
+                reader.next = last.key + 1;
+                return self.deliver(Some(chunk(bucket, &rows))).await;
+            }
+            reader.buckets.pop_front();
+            reader.next = 0;
+        }
+        self.deliver(None).await
+    }
+
+    async fn store_rows(&self, _: &str, _: BucketId, rows: &Rows) -> Result<u32> {
+        let inserts: Vec<_> = decode(rows).map(Statement::InsertRow).collect();
+        let count = inserts.len() as u32;
+        self.transact(inserts, None).await.map(|()| count)
+    }
+
+    async fn open_eraser(&self, id: BucketId) -> Result<BucketId> {
+        self.deliver(id).await
+    }
+
+    async fn erase_rows(&self, id: &mut BucketId) -> Result<bool> {
+        let deletes: Vec<_> = self.look(|tables| {
+            let rows = tables.rows_of(*id).take(2 * CHUNK_ROWS);
+            rows.map(|row| Statement::SetRow(row.key, None)).collect()
+        });
+        let is_done = deletes.len() < 2 * CHUNK_ROWS;
+        if !deletes.is_empty() {
+            self.transact(deletes, None).await?;
+        }
+        Ok(is_done)
+    }
+
+    fn watch(&self, id: BucketId) -> Option<Watcher> {
+        self.world.count("live copies");
+        self.watched.borrow_mut().push(id);
+        self.draw_writers(id);
+        Some(Watcher(self.clone(), id))
+    }
+
+    /// Memtx with no MVCC shows every write at once.
+    fn has_open_transactions(&self) -> bool {
+        false
+    }
+
+    fn schema_mark(&self) -> u64 {
+        0
+    }
+
+    fn keys_of(&self, _: &str, rows: &Rows) -> Result<Rows> {
+        Ok(encode(&decode(rows).map(|row: Row| [row.key]).collect::<Vec<_>>()))
+    }
+
+    async fn read_keys(&self, _: &str, id: BucketId, keys: &Rows) -> Result<(usize, Chunk)> {
+        let keys: Vec<_> = decode(keys).take(CHUNK_ROWS).collect();
+        self.world.count("reads of changed keys");
+        self.deliver((keys.len(), chunk(id, &self.find(id, keys.into_iter())))).await
+    }
+
+    async fn erase_keys(&self, _: &str, id: BucketId, keys: &Rows) -> Result {
+        let rows = self.find(id, decode(keys));
+        let deletes: Vec<_> = rows.iter().map(|row| Statement::SetRow(row.key, None)).collect();
+        if deletes.is_empty() { Ok(()) } else { self.transact(deletes, None).await }
+    }
+
+    fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {
+        self.look(|tables| {
+            let served = tables.records.range(after + 1..).filter(|(_, r)| r.status.is_readable());
+            served.map(|(id, _)| *id).take(most).collect()
+        })
+    }
+
+    async fn weigh(&self, ids: &[BucketId], _: Weighing) -> Result<Vec<Size>> {
+        let size = |rows| Size { rows, bytes: rows * ROW_BYTES, memory: rows * ROW_BYTES };
+        Ok(self.size(ids, u64::MAX).await?.into_iter().map(size).collect())
+    }
+
+    fn memory(&self) -> Memory {
+        Memory { used: self.look(|tables| tables.rows.len() as u64) * ROW_BYTES, limit: 1 << 30 }
+    }
+
+    fn number(&self) -> u32 {
+        (self.id % SEATS) as u32 + 1
+    }
+
+    fn vclock(&self) -> Vclock {
+        vclock(self.world.database(self.id).vclock)
+    }
+
+    async fn flush_log(&self) -> Result {
+        let position = self.world.database(self.id).received;
+        while self.world.database(self.id).queue.front().is_some_and(|e| e.is_in(position)) {
+            self.progress.next().await;
+        }
+        self.deliver(()).await
+    }
+
+    fn stream(&self, instance: &InstanceId) -> Stream {
+        let (world, peer) = (&self.world, number(instance.as_str()));
+        if world.database(self.id).stopped[peer % SEATS] {
+            return Stream::Stopped;
+        }
+        let is_heard = world.is_streaming(peer, self.id) && world.is_in_reach(self.id, peer);
+        if is_heard { Stream::Flowing } else { Stream::Absent }
+    }
+
+    async fn progress(&self, deadline: Time) {
+        self.by(deadline, self.progress.next()).await;
+    }
+
+    fn is_following(&self, number: u32) -> bool {
+        self.world.is_streaming(self.replicaset() * SEATS + number as usize - 1, self.id)
+    }
+
+    fn confirmations(&self, instance: &InstanceId) -> Vec<Option<Vclock>> {
+        let (world, peer) = (&self.world, number(instance.as_str()));
+        let is_heard = world.is_streaming(self.id, peer) && world.is_in_reach(self.id, peer);
+        vec![is_heard.then(|| vclock(world.database(peer).vclock))]
+    }
+
+    fn term(&self) -> Option<u64> {
+        self.world.has_elections(self.id).then(|| self.world.database(self.id).term)
+    }
+
+    fn election(&self) -> Option<Election> {
+        let term = self.term().filter(|_| self.world.machines[self.id].is_leader.get())?;
+        Some(Election { term, quorum: QUORUM })
+    }
+
+    async fn set_read_only(&self, is_read_only: bool) -> Result {
+        self.world.set_read_only(self.id, is_read_only);
+        self.deliver(()).await?;
+        self.follow_role();
+        Ok(())
+    }
+
+    async fn promote(&self) -> Result {
+        let (world, deadline) = (&self.world, self.after(ELECTION_TIME));
+        let was_read_only = world.machines[self.id].is_read_only.get();
+        world.set_read_only(self.id, false);
+        while world.has_elections(self.id) && world.elect(self.id).is_none() {
+            if self.now() >= deadline {
+                world.set_read_only(self.id, was_read_only);
+                return Err(failure("it has not won the election"));
+            }
+            self.progress(deadline).await;
+        }
+        world.groups[self.replicaset()].leader.set(self.id);
+        world.check_promotion(self.id);
+        self.deliver(()).await?;
+        self.follow_role();
+        if world.is_writable(self.id) { Ok(()) } else { Err(failure("it stays read-only")) }
+    }
+
+    fn candidacy(&self) -> Candidacy {
+        match self.election() {
+            Some(_) => Candidacy::Leader,
+            None if self.world.has_elections(self.id) => Candidacy::Follower,
+            None => Candidacy::Off,
+        }
+    }
+
+    async fn is_appointed(&self) -> Result<bool> {
+        Err(failure("there is no cluster config"))
+    }
+}

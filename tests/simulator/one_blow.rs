@@ -1,0 +1,130 @@
+//! A run in which one transfer meets one fault, at a chosen step. With nothing else wrong, more
+//! is promised: no call waits for an instance that has died.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use fastrand::Rng;
+use vshard::bucket::BucketId;
+use vshard::bucket::state::Status;
+use vshard::storage::host::{Host, Time};
+use vshard::storage::wait::Wait;
+
+use crate::faults::Faults;
+use crate::invariants::Invariant;
+use crate::scenario::{MOST_POLLS, MOST_ROWS, pick, shape};
+use crate::scheduler::MS;
+use crate::world::{Outcome, World, replicaset_id, trace};
+
+/// Counted by a run whose transfer had ended before the step.
+pub const MISSED: &str = "blows that came too late";
+/// From a promotion until every call succeeds.
+const TIME_TO_SETTLE: Time = 2.0;
+/// By then the masters have started, and a transfer with no fault has ended.
+const QUIET_TIME: Time = 0.3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The master dies, a replica is promoted, and it returns much later.
+    Death,
+    /// The same, after its last changes have stopped reaching its replicas.
+    UnseenDeath,
+    /// The same, and it never returns.
+    UnseenLoss,
+    ReplicaDeath,
+    Restart,
+    /// By `read_only`, a config or an election.
+    Switch,
+    Switchover,
+}
+
+use Kind::*;
+
+pub const KINDS: [Kind; 7] =
+    [Death, UnseenDeath, UnseenLoss, ReplicaDeath, Restart, Switch, Switchover];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Blow {
+    pub kind: Kind,
+    pub is_at_source: bool,
+    /// A step is a message of the transfer, or a transaction on either side.
+    pub step: u32,
+}
+
+impl Blow {
+    pub fn any(rng: &mut Rng) -> Self {
+        let most = pick(rng, &[20, 40]);
+        Self { kind: pick(rng, &KINDS), is_at_source: rng.bool(), step: rng.u32(1..=most) }
+    }
+}
+
+pub fn run(seed: u64, blow: Blow, is_traced: bool) -> Outcome {
+    let rng = &mut Rng::with_seed(seed);
+    let faults = Faults { are_on: Cell::new(true), longest: 20.0 * MS, ..Faults::default() };
+    let world = World { faults, is_traced, ..shape(rng, 2) };
+    world.run(MOST_POLLS, async move |world| {
+        trace!(world, "{blow:?}");
+        world.start_cluster();
+        world.fill(MOST_ROWS);
+        world.sleep(50.0 * MS).await;
+        let (source, destination, bucket) = world.choose_transfer();
+        let master = world.process(world.leader(source)).expect("it is up");
+        world.faults.fatal_step.set(world.faults.steps.get() + blow.step);
+        master
+            .start_task(async move |master| master.send(bucket, replicaset_id(destination)).await);
+        if master.by(master.after(QUIET_TIME), world.faults.fatal_moment.value()).await.is_some() {
+            world.deal(blow.kind, if blow.is_at_source { source } else { destination }).await;
+        } else {
+            world.count(MISSED);
+        }
+        world.finish(true).await;
+    })
+}
+
+impl World {
+    fn choose_transfer(&self) -> (usize, usize, BucketId) {
+        let edition = self.newest();
+        let buckets = edition.replicasets().flat_map(|r| {
+            let master = self.process(self.leader(r)).expect("it is up");
+            master.list(Status::Active, usize::MAX).into_iter().map(move |id| (r, id))
+        });
+        let (source, bucket) = self.choose(buckets).expect("a cluster has a bucket");
+        let destination = self.choose(edition.replicasets().filter(|&r| r != source));
+        (source, destination.expect("a cluster has two replicasets"), bucket)
+    }
+
+    async fn deal(self: &Rc<Self>, kind: Kind, r: usize) {
+        let (master, members) = (self.leader(r), self.newest().members[r].clone());
+        let replicas = || members.iter().copied().filter(|&host| host != master);
+        let replica = self.choose(replicas()).expect("each replicaset has one");
+        let is_unseen = matches!(kind, UnseenDeath | UnseenLoss);
+        let delay = self.up_to(if is_unseen { 10.0 * MS } else { 3.0 * MS });
+        for host in replicas().filter(|_| is_unseen) {
+            self.machines[host].lagging_until.set(self.now() + delay);
+        }
+        self.sleep(delay).await;
+        trace!(self, "FAULT {kind:?} in r{r}");
+        let victim = if kind == ReplicaDeath { replica } else { master };
+        match kind {
+            Switch => return self.promote(replica),
+            Switchover => return self.switch_over(r, Some(replica)).unwrap_or_default(),
+            Restart => {
+                self.crash(master);
+                self.sleep(self.up_to(100.0 * MS)).await;
+                return self.restart(master);
+            }
+            ReplicaDeath => self.crash(victim),
+            Death | UnseenDeath | UnseenLoss => {
+                self.crash(victim);
+                self.promote(replica);
+            }
+        }
+        self.faults.are_on.set(false);
+        self.sleep(TIME_TO_SETTLE).await;
+        self.try_every_call(Invariant::NoWaitForTheDead).await;
+        if kind == UnseenLoss {
+            self.lose(victim, replica);
+        }
+        self.restart(victim);
+    }
+}

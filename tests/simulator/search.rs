@@ -1,0 +1,186 @@
+//! How a router or a storage follows masters: a model of the monitors feeds the production
+//! [`MasterSearch`]. To keep a run cheap, a question whose answer cannot be news is left out.
+
+use std::time::Duration;
+
+use vshard::routing::search::{MasterSearch, Role};
+use vshard::storage::host::{Network, Standing, Time};
+use vshard::storage::wait::Wait;
+
+use crate::process::Process;
+use crate::scheduler::{HostId, TICK};
+use crate::world::{SEATS, World, trace};
+
+/// An instance's answer, or `None` if it gives none.
+type Finding = Option<Role>;
+
+#[derive(Clone, Copy, Default)]
+struct Monitor {
+    /// Absent before the first attempt has ended.
+    last: Option<Finding>,
+    is_asking: bool,
+    is_prompted: bool,
+}
+
+pub struct Watch {
+    members: Vec<HostId>,
+    search: MasterSearch,
+    monitors: [Monitor; SEATS],
+}
+
+impl Watch {
+    fn master(&self) -> Option<HostId> {
+        self.search.master().map(|number| self.members[number])
+    }
+
+    /// A master that is challenged must confirm by then.
+    fn challenge(&self) -> Option<Duration> {
+        let roles = self.monitors.iter().filter_map(|monitor| monitor.last.flatten());
+        let claims = roles.filter(|role| role.is_master || role.is_taking_over).count();
+        self.search.deadline().filter(|_| claims > 1 || self.search.master().is_some())
+    }
+}
+
+impl World {
+    fn role_of(&self, host: HostId) -> Finding {
+        let Standing { says_master, is_taking_over, .. } = self.process(host)?.standing.get();
+        Some(Role { is_master: says_master, is_taking_over, term: self.database(host).term })
+    }
+
+    /// Something has happened to an instance. Those who watch it find out at once, or if `is_quiet`
+    /// at their next check.
+    pub fn announce(&self, host: HostId, is_quiet: bool) {
+        if self.now() == 0.0 {
+            return;
+        }
+        let watchers = self.groups[host / SEATS].watchers.borrow().clone();
+        for watcher in watchers.into_iter().filter_map(|watcher| self.process(watcher)) {
+            if is_quiet || self.misfortune(self.faults.slow_percent) {
+                let check_at = self.now() + self.up_to(watcher.edition().config.failover.interval);
+                watcher.spawn_at(check_at, async move |watcher| watcher.prompt(host, false));
+            } else {
+                watcher.prompt(host, false);
+            }
+        }
+    }
+}
+
+impl Process {
+    /// Asking starts the search.
+    pub fn master(&self, r: usize) -> Option<HostId> {
+        self.edition.borrow().fixed_masters[r].or_else(|| {
+            self.demand(r);
+            self.watches.borrow().get(&r)?.master()
+        })
+    }
+
+    pub fn has_lost(&self, host: HostId) -> bool {
+        let watches = self.watches.borrow();
+        watches.get(&(host / SEATS)).is_some_and(|w| w.monitors[host % SEATS].last == Some(None))
+    }
+
+    /// Watches a replicaset, as the config has it now.
+    pub fn demand(&self, r: usize) {
+        let (members, mut watches) = (&self.edition().members[r], self.watches.borrow_mut());
+        if members.is_empty() {
+            return drop(watches.remove(&r));
+        } else if watches.get(&r).is_some_and(|watch| watch.members == *members) {
+            return;
+        }
+        let known = watches.get(&r).and_then(Watch::master);
+        let master = members.iter().position(|member| Some(*member) == known);
+        let search = MasterSearch::new(members.len(), master, Duration::from_secs_f64(self.now()));
+        let mut watch = Watch { members: members.clone(), search, monitors: Default::default() };
+        // A run begins with a cluster that has been up for a while.
+        for (number, &host) in members.iter().enumerate().filter(|_| self.now() == 0.0) {
+            let is_master = self.world.leader(r) == host;
+            let role =
+                Role { is_master, is_taking_over: false, term: self.world.database(host).term };
+            watch.search.answered(number, role, Duration::ZERO, Duration::ZERO);
+            watch.monitors[host % SEATS].last = Some(Some(role));
+        }
+        watches.insert(r, watch);
+        drop(watches);
+        let mut watchers = self.world.groups[r].watchers.borrow_mut();
+        if !watchers.contains(&self.id) {
+            watchers.push(self.id);
+        }
+        members.iter().filter(|_| self.now() > 0.0).for_each(|&host| self.prompt(host, false));
+    }
+
+    pub fn search_again(&self, r: usize) {
+        self.feed(r, MasterSearch::start_round);
+    }
+
+    fn with_monitor<T>(&self, host: HostId, job: impl FnOnce(&mut Monitor) -> T) -> Option<T> {
+        let mut watches = self.watches.borrow_mut();
+        let watch = watches.get_mut(&(host / SEATS)).filter(|w| w.members.contains(&host))?;
+        Some(job(&mut watch.monitors[host % SEATS]))
+    }
+
+    /// Has the monitor of an instance ask it now.
+    pub fn prompt(&self, host: HostId, is_challenged: bool) {
+        let world = &self.world;
+        let expected = world.role_of(host).filter(|_| world.is_in_reach(self.id, host));
+        let should_start = self.with_monitor(host, |monitor| {
+            monitor.is_prompted = monitor.is_asking;
+            let may_be_news = is_challenged || monitor.last != Some(expected);
+            may_be_news && !std::mem::replace(&mut monitor.is_asking, true)
+        });
+        if should_start == Some(true) {
+            let (asked_at, answers_at) = (self.now(), world.answers_at(self.id, host));
+            let deadline = asked_at + self.edition().config.failover.ping_timeout;
+            self.spawn_at((answers_at + world.delay()).min(deadline), async move |watcher| {
+                let finding = watcher.world.role_of(host).filter(|_| watcher.now() < deadline);
+                if finding.is_some() && watcher.world.chance(30) {
+                    watcher.sleep(watcher.world.delay()).await;
+                }
+                watcher.observe(host, finding, asked_at);
+            });
+        }
+    }
+
+    fn observe(&self, host: HostId, finding: Finding, asked_at: Time) {
+        let done = Monitor { last: Some(finding), ..Monitor::default() };
+        let Some(was) = self.with_monitor(host, |monitor| std::mem::replace(monitor, done)) else {
+            return;
+        };
+        let r = host / SEATS;
+        if let Some(peer) = self.world.process(host).filter(|_| finding.is_some())
+            && r == self.replicaset()
+        {
+            self.open_connection(&peer);
+        }
+        let number = self.watches.borrow()[&r].members.partition_point(|&other| other < host);
+        self.feed(r, |search, now| match finding {
+            Some(role) => search.answered(number, role, Duration::from_secs_f64(asked_at), now),
+            None => search.lost(number, now),
+        });
+        let is_challenged = self.watches.borrow().get(&r).and_then(Watch::challenge).is_some();
+        self.prompt(host, is_challenged && was.is_prompted);
+    }
+
+    /// Gives the search an event, and does what it asks for.
+    fn feed(&self, r: usize, event: impl FnOnce(&mut MasterSearch, Duration)) {
+        let mut watches = self.watches.borrow_mut();
+        let Some(watch) = watches.get_mut(&r) else { return };
+        let (before, old_challenge) = (watch.master(), watch.challenge());
+        event(&mut watch.search, Duration::from_secs_f64(self.now()));
+        let (master, challenge) = (watch.master(), watch.challenge());
+        let questions = watch.search.take_questions().into_iter();
+        let questions: Vec<_> = questions.map(|number| watch.members[number]).collect();
+        drop(watches);
+        for host in questions {
+            self.prompt(host, challenge.is_some() || before != master && before == Some(host));
+        }
+        if let Some(deadline) = challenge.filter(|_| challenge != old_challenge) {
+            let tick = async move |watcher: Process| watcher.feed(r, MasterSearch::tick);
+            self.spawn_at(deadline.as_secs_f64() + TICK, tick);
+        }
+        self.news.announce();
+        if master != before && self.edition().fixed_masters[r].is_none() {
+            trace!(self.world, "  host {} takes {master:?} for master of r{r}", self.id);
+            self.world.storage(self.id).inspect(|storage| storage.reconcile());
+        }
+    }
+}
