@@ -33,6 +33,7 @@ local SCENARIOS = {
     'grow',
     'grow_large',
     'grow_huge',
+    'one_bucket',
     'idle_router',
 }
 

@@ -67,7 +67,8 @@ impl<H: Host> Storage<H> {
         if watch.is_none_or(|watch| watch.note(transaction, space, key, can_refuse)) {
             return Ok(());
         }
-        Err(self.refusal(id, true))
+        // `_bucket` cannot be read in a vinyl transaction.
+        Err(refusal!(TransferIsInProgress, id, None::<&str>))
     }
 
     /// A transaction of which `note_row` was told has been committed or rolled back.

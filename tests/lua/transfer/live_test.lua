@@ -161,6 +161,37 @@ t.test('the hand-over waits for a transaction that is open, and refuses a later 
     end
 end)
 
+for _, has_reference in ipairs({ true, false }) do
+    local name = 'a transaction that was open before the copy, with%s a reference, is not missed'
+    t.test(name:format(has_reference and '' or 'out'), function()
+        local cluster = start({ engine = 'vinyl' })
+        cluster.a1:exec(function(takes_reference)
+            local fiber = require('fiber')
+            fiber.create(function()
+                assert(not takes_reference or vshard.storage.bucket_refrw(1))
+                box.begin()
+                app.put(1e6 + 1, 1, 'early')
+                -- A copy that did not wait for this would have passed the row by then.
+                local deadline = fiber.clock() + (takes_reference and 3 or 1)
+                while not app.has_copied and fiber.clock() < deadline do
+                    fiber.sleep(0.01)
+                end
+                box.commit()
+                assert(not takes_reference or vshard.storage.bucket_unrefrw(1))
+            end)
+        end, has_reference)
+        local finish = pause_copy(cluster)
+        cluster.a1:exec(function()
+            app.has_copied = true
+        end)
+        t.wait('the commit', function()
+            return cluster.a1:call('app.get', 1e6 + 1) == 'early'
+        end)
+        t.eq({ finish() }, { true })
+        t.eq(cluster.b1:call('app.get', 1e6 + 1), 'early')
+    end)
+end
+
 t.test('a write that waits for its quorum, and is then rolled back, does not arrive', function()
     if _TARANTOOL:find('^2%.%d%.') then
         t.skip('before 2.10, Tarantool cannot mix synchronous and other transactions')
