@@ -58,7 +58,7 @@ async fn switch(config: &Config, to: Option<&InstanceId>, timeout: Duration) -> 
     }
     let to = to.map_or(Value::Nil, |id| id.as_str().into());
     let asking = async {
-        let endpoint = &shard.config.instances[id].endpoint;
+        let endpoint = &shard.config.instances[*id].endpoint;
         let arguments = vec!["switchover".into(), to, timeout.as_secs_f64().into()];
         Client::connect_verified(endpoint, &[]).await?.try_call(SERVICE, arguments).await
     };
