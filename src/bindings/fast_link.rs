@@ -4,14 +4,16 @@
 //! Each takes the address of a live link, and slices that stay valid during the call.
 
 use std::cell::RefCell;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::LazyLock;
 
+use mlua::ffi::{self, lua_State};
 use mlua::{LightUserData, Result};
-use rmp::Marker;
 
 use super::Exports;
 use super::link::delivery_code;
+use super::rows::symbol;
 use crate::iproto::request::Request;
 use crate::iproto::{key, scan};
 use crate::runtime::link::{Delivery, Link, Progress};
@@ -93,6 +95,15 @@ fn guarded(link: &RefCell<Link>, on_panic: i32, body: impl FnOnce(&mut Link) -> 
 }
 
 /// Returns twice the slot, plus one if a flush is needed; or -1 if the request is refused.
+#[inline]
+pub(super) fn enqueue(link: &RefCell<Link>, request: Request) -> i32 {
+    guarded(link, -1, |link| match link.send(request) {
+        Ok(slot) => (slot * 2 + u32::from(link.needs_flush())) as i32,
+        Err(_) => -1,
+    })
+}
+
+/// Returns what [`enqueue`] does.
 unsafe extern "C" fn send(
     link: &RefCell<Link>,
     bucket: u32,
@@ -109,10 +120,7 @@ unsafe extern "C" fn send(
             std::slice::from_raw_parts(args, args_size as usize),
         )
     };
-    guarded(link, -1, |link| match link.send(Request::call(function, args, bucket, is_write)) {
-        Ok(slot) => (slot * 2 + u32::from(link.needs_flush())) as i32,
-        Err(_) => -1,
-    })
+    enqueue(link, Request::call(function, args, bucket, is_write))
 }
 
 extern "C" fn flush(link: &RefCell<Link>) -> i32 {
@@ -152,31 +160,40 @@ unsafe extern "C" fn bucket_id(key: *const u8, size: u32, bucket_count: u32) -> 
     crate::bucket::id_of(unsafe { std::slice::from_raw_parts(key, size as usize) }, bucket_count)
 }
 
-/// Tells what the bytes begin with: a tuple, by the id of its format, or one of these.
-unsafe extern "C" fn peek(start: *const u8, size: u32) -> i32 {
-    const ARRAY: i32 = -1;
-    const MAP: i32 = -2;
-    const OTHER: i32 = -3;
-    // SAFETY: Lua passes the rest of a reply's data, which is never null.
-    let bytes = unsafe { std::slice::from_raw_parts(start, size as usize) };
-    match bytes.first().copied().map(Marker::from_u8) {
-        Some(Marker::FixArray(_) | Marker::Array16 | Marker::Array32) => ARRAY,
-        Some(Marker::FixMap(_) | Marker::Map16 | Marker::Map32) => MAP,
-        _ => scan::tuple_payload(bytes)
-            .and_then(|mut payload| scan::unsigned(&mut payload)?.try_into().ok())
-            .unwrap_or(OTHER),
+struct FiberApi {
+    wait: unsafe extern "C-unwind" fn(usize, f64) -> c_int,
+    clock: unsafe extern "C" fn() -> f64,
+}
+
+// SAFETY: the types are those of module.h.
+static FIBERS: LazyLock<Option<FiberApi>> = LazyLock::new(|| unsafe {
+    Some(FiberApi { wait: symbol(c"fiber_cond_wait_timeout")?, clock: symbol(c"fiber_clock")? })
+});
+
+/// `(cond_address, timeout) -> deadline`: waits on a `struct fiber_cond`, and raises no error if
+/// the fiber is cancelled. It yields, so it is a bare C function, and not one for FFI.
+unsafe extern "C-unwind" fn wait(state: *mut lua_State) -> c_int {
+    let Some(fibers) = &*FIBERS else { return 0 };
+    // SAFETY: Lua passes the address of a cond that it keeps alive.
+    unsafe {
+        let (cond, timeout) = (ffi::lua_tonumber(state, 1), ffi::lua_tonumber(state, 2));
+        let deadline = (fibers.clock)() + timeout;
+        (fibers.wait)(cond as usize, timeout);
+        ffi::lua_pushnumber(state, deadline);
     }
+    1
 }
 
 pub fn export(exports: &Exports) -> Result<()> {
     let functions = [
         ("bucket_id", bucket_id as *mut c_void),
-        ("peek", peek as *mut c_void),
         ("send", send as *mut c_void),
         ("flush", flush as *mut c_void),
         ("fill", fill as *mut c_void),
         ("deliver", deliver as *mut c_void),
     ];
     let functions = functions.map(|(name, address)| (name, LightUserData(address)));
+    // SAFETY: the function keeps to the protocol of a `lua_CFunction`.
+    exports.table.set("wait", unsafe { exports.lua.create_c_function(wait)? })?;
     exports.table.set("fast_link", exports.lua.create_table_from(functions)?)
 }

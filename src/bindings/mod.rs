@@ -17,6 +17,9 @@ mod value;
 mod fast_link;
 #[cfg(feature = "luajit")]
 #[allow(unsafe_code)]
+mod plain_values;
+#[cfg(feature = "luajit")]
+#[allow(unsafe_code)]
 mod rows;
 #[cfg(feature = "luajit")]
 #[allow(unsafe_code)]
@@ -70,6 +73,7 @@ fn vshard_native(lua: &Lua) -> Result<Table> {
     #[cfg(feature = "luajit")]
     {
         fast_link::export(&exports)?;
+        plain_values::export(&exports)?;
         rows::export(&exports)?;
         tuple_search::export(&exports)?;
     }

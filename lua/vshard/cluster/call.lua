@@ -58,6 +58,8 @@ local MAY_BE_ARRAY = { table = true, cdata = true, userdata = true }
 
 local DELIVERY_OPTIONS = { 'is_async', 'on_push', 'return_raw', 'buffer', 'skip_header' }
 
+local FOREVER = host.FOREVER
+
 local call = {}
 
 call.SERVICE = 'vshard.storage._call'
@@ -68,7 +70,7 @@ local OWN_REQUEST = { func = call.SERVICE, is_internal = true, deadline = 0 }
 ---Whether the options change how the reply is delivered.
 ---@param opts vshard.CallOptions
 ---@return any
-function call.is_special(opts)
+local function is_special(opts)
     return opts.is_async or opts.on_push or opts.return_raw or opts.buffer
 end
 
@@ -76,7 +78,7 @@ end
 ---@param opts vshard.CallOptions
 ---@return vshard.CallOptions?
 local function delivery_options(opts)
-    if not call.is_special(opts) then
+    if not is_special(opts) then
         return nil
     end
     local copy = { on_push_ctx = opts.on_push_ctx }
@@ -85,7 +87,7 @@ local function delivery_options(opts)
             copy[name] = opts[name]
         end
     end
-    return call.is_special(copy) and copy or nil
+    return is_special(copy) and copy or nil
 end
 
 ---What a storage's refusal means for the next attempt: see `Failure` in src/routing/retry.rs.
@@ -94,6 +96,28 @@ end
 function call.failure_of(err)
     local name = errors.name_of(err)
     return FAILURE_BY_REFUSAL[name] or name == 'STORAGE_IS_DISABLED' and 'unavailable' or 'other'
+end
+
+---The timeout of a call whose options suit a fast path, or nil.
+---@param opts any
+---@param default? number
+---@return number?
+function call.plain_timeout(opts, default)
+    if opts == nil then
+        return default
+    elseif type(opts) ~= 'table' or is_special(opts) or opts.request_timeout then
+        return nil
+    end
+    local timeout = opts.timeout or default
+    if type(timeout) == 'number' and timeout > 0 and timeout < FOREVER then
+        return timeout
+    end
+end
+
+---@param value any
+---@return boolean
+local function is_number(value)
+    return type(value) == 'number' and value == value
 end
 
 ---A request from a user's arguments. Raises an error if they are of the wrong types.
@@ -110,12 +134,11 @@ function call.request(func, args, opts, default_timeout)
     end
     local timeout, attempt_timeout = host.lower(opts.timeout), host.lower(opts.request_timeout)
     timeout = timeout or default_timeout
-    for _, seconds in ipairs({ timeout, attempt_timeout or timeout }) do
-        if type(seconds) ~= 'number' or seconds ~= seconds then
-            error('Usage: call(..., func, args, opts), where the timeouts are numbers', 0)
-        elseif seconds > timeout then
-            error('request_timeout must be <= timeout', 0)
-        end
+    local longest_attempt = attempt_timeout or timeout
+    if not (is_number(timeout) and is_number(longest_attempt)) then
+        error('Usage: call(..., func, args, opts), where the timeouts are numbers', 0)
+    elseif longest_attempt > timeout then
+        error('request_timeout must be <= timeout', 0)
     end
     local delivery = delivery_options(opts)
     if delivery and delivery.buffer and not host.is_tarantool then

@@ -4,7 +4,7 @@
 local host = require('vshard.host')
 local native = require('vshard.native')
 
-local wire, clock, cond_wait = host.wire, host.clock, host.cond().wait
+local wire, clock, wait_once = host.wire, host.clock, host.wait
 
 -- What `wire.flush` and `wire.fill` return, and what `wire.deliver` does: see src/bindings/link.rs.
 local BLOCKED, BROKEN = 1, 2
@@ -31,6 +31,7 @@ local NO_ARGS = {}
 ---@field takes_result boolean It accepts the outcome 'result'.
 ---@field pushes? any[] Present if it wants them.
 ---@field slot? integer
+---@field key? any That of its cond, if it is one of `idle_waiters`.
 ---@field direct_write? boolean|'marked'
 
 ---@class vshard.Link
@@ -348,14 +349,14 @@ function Link:call(func, args, bucket, is_write, timeout)
     if waiter then
         idle_waiters[idle_count], idle_count = nil, idle_count - 1
     else
-        waiter = { cond = host.cond(), outcome = false, value = false, takes_result = false }
+        local cond = host.quick_cond()
+        waiter =
+            { cond = cond, key = cond.key, outcome = false, value = false, takes_result = false }
     end
     waiter.takes_result = bucket ~= 0
-    local deadline = clock() + timeout
     self:start(waiter, func, args, bucket, is_write)
     if not waiter.outcome then
-        -- If this fiber is cancelled, `wait_on` finds that out again.
-        pcall(cond_wait, waiter.cond, timeout)
+        local deadline = wait_once(waiter.key, timeout)
         if not waiter.outcome then
             self:wait_on(waiter, deadline)
         end

@@ -17,6 +17,8 @@ local SETTLED = { active = true, error = true, error_reconnect = true, closed = 
 ---@field private due_until number Until then, callers wait for the round that has been asked for.
 ---@field private asked integer Rounds that have been asked for.
 ---@field private served integer
+---@field private checked_at? number
+---@field private checked_for? vshard.Config
 ---@field private changed vshard.Cond
 local NetBox = require('vshard.reload').class('NetBox')
 
@@ -31,6 +33,18 @@ end
 function NetBox:has_ended()
     local state, worker = self.conn.state, self.conn._fiber
     return state == 'closed' or state == 'error' or (worker ~= nil and worker:status() == 'dead')
+end
+
+---Whether it has been handed out in this turn of the event loop, and nothing has happened to it
+---since. crud reads `conn` four times for each call.
+---@param config vshard.Config
+---@return boolean
+function NetBox:was_just_checked(config)
+    return self.checked_at == host.clock()
+        and self.checked_for == config
+        and self.served == self.asked
+        and self.conn.state == 'active'
+        and not self.instance.is_removed
 end
 
 ---Has the connection brought up to date now.
@@ -128,8 +142,10 @@ function NetBox.connection(instance)
     if not host.is_tarantool then
         return nil
     end
-    local cluster = instance.replicaset.cluster
-    if instance.is_removed then
+    local cluster, known = instance.replicaset.cluster, instance.net_box
+    if known and known:was_just_checked(cluster.config) then
+        return known.conn
+    elseif instance.is_removed then
         local replicaset = cluster.replicasets[instance.replicaset.id]
         local successor = replicaset and replicaset.instances[instance.id]
         if not successor then
@@ -152,6 +168,7 @@ function NetBox.connection(instance)
     if instance.is_removed then
         return NetBox.connection(instance)
     end
+    self.checked_at, self.checked_for = host.clock(), cluster.config
     return self.conn
 end
 

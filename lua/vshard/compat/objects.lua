@@ -11,8 +11,15 @@ local locate_master = require('vshard.compat.locate_master')
 local parallel = require('vshard.parallel')
 local reload = require('vshard.reload')
 local stats = require('vshard.cluster.stats')
+local writer = require('vshard.cluster.writer')
 
 local SEARCH_TIMEOUT = 5
+
+---An attempt on the fast path that gave no values.
+---@alias vshard.DirectAttempt { started: number?, link: vshard.Link?, outcome: any, value: any }
+
+---@type vshard.DirectAttempt
+local NO_ATTEMPT = {}
 
 ---What an object stands for, and whether its config has been replaced.
 ---@alias vshard.Binding { target: any, edition: { is_outdated: boolean?, config: vshard.Config } }
@@ -25,14 +32,17 @@ end
 
 ---@param replicaset vshard.Replicaset
 ---@param request vshard.Request
+---@param first? vshard.DirectAttempt
 ---@return string? outcome, any value_or_error
-local function try(replicaset, request)
+local function try(replicaset, request, first)
     local flaw = call.flaw(request)
     if flaw then
         return nil, errors.make(flaw)
     end
-    local started = host.clock()
-    local outcome, value = call.perform(replicaset, request)
+    first = first or NO_ATTEMPT
+    local started = first.started or host.clock()
+    request.deadline = request.deadline - (host.clock() - started)
+    local outcome, value = call.perform(replicaset, request, first.link, first.outcome, first.value)
     stats.count_call(replicaset.stats, started, not outcome)
     return outcome, value
 end
@@ -55,10 +65,10 @@ end
 ---@param how table Fields of the request.
 ---@return function
 local function reader(how)
-    return function(replicaset, _, func, args, opts)
+    return function(replicaset, _, func, args, opts, first)
         local request = call.request(func, args, opts, consts.CALL_TIMEOUT_MAX)
         request.prefers_replica, request.is_balanced = how.prefers_replica, how.is_balanced
-        local outcome, value = try(replicaset, request)
+        local outcome, value = try(replicaset, request, first)
         if not outcome and request.outcome == 'raised' and not errors.name_of(value) then
             return nil, value, nil
         end
@@ -76,12 +86,12 @@ local replicaset_methods = {
 
 ---With no timeout given, each timeout doubles the next call's, and each answer shortens it.
 ---@param replicaset vshard.Replicaset
-function replicaset_methods.callrw(replicaset, _, func, args, opts)
+function replicaset_methods.callrw(replicaset, _, func, args, opts, first_attempt)
     local master = replicaset.master
     local request =
         call.request(func, args, opts, master and master.network_timeout or SEARCH_TIMEOUT)
     request.is_write = true
-    local outcome, value = try(replicaset, request)
+    local outcome, value = try(replicaset, request, first_attempt)
     local first, second, third = results_of(outcome, value)
     if master and not (type(opts) == 'table' and (opts.timeout or opts.is_async)) then
         local has_timed_out = first == nil and host.clock() >= request.deadline
@@ -93,6 +103,36 @@ function replicaset_methods.callrw(replicaset, _, func, args, opts)
         return nil, value
     end
     return first, second, third
+end
+
+---Gives a method a fast path, for a call with a timeout over an open link, as crud makes them.
+---@param general function
+---@param shortcut? 'write_link'|'read_link' The field of a replicaset that holds the link to use.
+---@return function
+local function with_shortcut(general, shortcut)
+    local is_write = shortcut == 'write_link'
+    return function(replicaset, object, func, args, opts)
+        local link, timeout = replicaset[shortcut], call.plain_timeout(opts)
+        if not (link and timeout and type(func) == 'string' and type(args) == 'table') then
+            return general(replicaset, object, func, args, opts)
+        elseif is_write and not link.switchover then
+            writer.enrol(link)
+        end
+        local started = host.clock()
+        replicaset.used_at = started
+        local outcome, value = link:call(func, args, 0, is_write, timeout)
+        if outcome == 'values' then
+            stats.count_call(replicaset.stats, started)
+            return results_of(outcome, value)
+        end
+        local first = { started = started, link = link, outcome = outcome, value = value }
+        return general(replicaset, object, func, args, opts, first)
+    end
+end
+
+local SHORTCUTS = { callrw = 'write_link', callro = 'read_link' }
+for name, method in pairs(replicaset_methods) do
+    replicaset_methods[name] = with_shortcut(method, SHORTCUTS[name])
 end
 
 replicaset_methods.call = replicaset_methods.callrw

@@ -12,6 +12,8 @@
 ---@field wire vshard.Wire
 ---@field clock fun(): number
 ---@field cond fun(): vshard.Cond
+---@field quick_cond fun(): vshard.QuickCond One to keep and use again.
+---@field wait fun(key: any, timeout: number): number Waits on one of those. Returns the deadline.
 ---@field spawn fun(name: string, fn: function, ...): any It starts once the caller waits.
 ---@field cancel fun(fiber: any) Has a fiber raise an error in its wait, where that can be done.
 ---@field sleep fun(seconds: number)

@@ -5,23 +5,20 @@ local ffi = require('ffi')
 local msgpack = require('msgpack')
 local native = require('vshard.native')
 
-local decode = msgpack.decode_unchecked
+local decode, decode_named = msgpack.decode_unchecked, native.decode_named
+local Address, Pointer = ffi.typeof('size_t'), ffi.typeof('const char *')
 -- `box.tuple.new` takes no format under `compat.box_tuple_new_vararg = 'old'`. This always does.
 local new_tuple = box.internal.tuple.new
-
--- These repeat src/bindings/fast_link.rs.
-local peek = ffi.cast('int (*)(const char *, uint32_t)', native.fast_link.peek)
-local ARRAY, MAP = -1, -2
 
 local MOST_CACHED = 256
 
 local cache, cached = {}, 0
 
----The format for each id. Only the names are kept: types and
+---An empty tuple of the format with each id. Only the names are kept: types and
 ---constraints were checked where the tuples are stored.
 ---@param bytes any
 ---@return table<integer, any>
-local function formats_of(bytes)
+local function samples_of(bytes)
     local key = ffi.string(bytes.start, bytes.size)
     if not cache[key] then
         local by_id = {}
@@ -30,7 +27,7 @@ local function formats_of(bytes)
             for i, field in ipairs(fields) do
                 names[i] = { name = field.name, type = 'any', is_nullable = true }
             end
-            by_id[id] = box.tuple.format.new(names)
+            by_id[id] = new_tuple({}, box.tuple.format.new(names))
         end
         if cached == MOST_CACHED then
             cache, cached = {}, 0
@@ -40,38 +37,16 @@ local function formats_of(bytes)
     return cache[key]
 end
 
----@param position any
----@param finish any Where the reply's data ends.
----@param formats table<integer, any>
----@return any value, any next_position
-local function read(position, finish, formats)
-    local left = tonumber(finish - position)
-    local kind = peek(position, left)
-    if kind == ARRAY or kind == MAP then
-        local is_map = kind == MAP
-        local header = is_map and msgpack.decode_map_header or msgpack.decode_array_header
-        local size, first = header(position, left)
-        local result = {}
-        position = first
-        for index = 1, size do
-            local key = index
-            if is_map then
-                key, position = decode(position)
-            end
-            result[key], position = read(position, finish, formats)
-        end
-        return setmetatable(result, is_map and msgpack.map_mt or msgpack.array_mt), position
-    end
-    local value, after = decode(position)
-    if formats[kind] then
-        value = new_tuple(value, formats[kind])
-    end
-    return value, after
+---@param address number
+---@return any
+local function decode_at(address)
+    return (decode(ffi.cast(Pointer, address)))
 end
 
 ---@param data any
 ---@param formats any
 ---@return table
 return function(data, formats)
-    return (read(data.start, data.start + data.size, formats_of(formats)))
+    local address, samples = tonumber(ffi.cast(Address, data.start)), samples_of(formats)
+    return decode_named(address, data.size, samples, msgpack.array_mt, msgpack.map_mt, decode_at)
 end

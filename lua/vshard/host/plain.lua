@@ -27,6 +27,27 @@ local host = {
     to_json = native.to_json,
 }
 
+---@return vshard.QuickCond
+function host.quick_cond()
+    local cond = scheduler.cond()
+    local function broadcast()
+        cond:broadcast()
+    end
+    local function wait(_, timeout)
+        return cond:wait(timeout)
+    end
+    return { key = cond, wait = wait, signal = broadcast, broadcast = broadcast }
+end
+
+---@param cond vshard.Cond
+---@param timeout number
+---@return number deadline
+function host.wait(cond, timeout)
+    local deadline = native.clock() + timeout
+    cond:wait(timeout)
+    return deadline
+end
+
 ---Nothing cancels a coroutine.
 function host.check_cancelled() end
 

@@ -1,5 +1,5 @@
--- Values to and from a link, in Tarantool. Its own codec does the work, so every type keeps its
--- meaning, and the link is entered through FFI, so the path of a call stays compiled.
+-- Values to and from a link, in Tarantool. Its own codec does all but the plainest work, so every
+-- type keeps its meaning, and the link is entered through FFI, so a call's path stays compiled.
 
 local buffer = require('buffer')
 local ffi = require('ffi')
@@ -7,7 +7,8 @@ local msgpack = require('msgpack')
 local native = require('vshard.native')
 
 local encode, decode = msgpack.encode, msgpack.decode_unchecked
-local may_hold_tuple = native.may_hold_tuple
+local may_hold_tuple, send_plain = native.may_hold_tuple, native.send_plain
+local NULL, codec_cfg = box.NULL, msgpack.cfg
 
 -- These repeat src/bindings/fast_link.rs.
 local Bytes = ffi.typeof('struct { const char *start; uint32_t size; }')
@@ -15,16 +16,18 @@ local parcel_fields = 'struct { int slot, shape; double number; $ result, data, 
 ---@type any
 local parcel = ffi.new(ffi.typeof(parcel_fields, Bytes))
 local ABSENT, TRUE, FALSE, NUMBER, STRING, ENCODED = 1, 2, 3, 4, 5, 6
-local send_type = 'int (*)(void *, uint32_t, bool, const char *, uint32_t, const char *, uint32_t)'
+local send_type = 'int (*)(size_t, uint32_t, bool, const char *, uint32_t, const char *, uint32_t)'
 local c_send = ffi.cast(send_type, native.fast_link.send)
-local c_flush = ffi.cast('int (*)(void *)', native.fast_link.flush)
-local c_fill = ffi.cast('int (*)(void *)', native.fast_link.fill)
-local c_deliver = ffi.cast('int (*)(void *, void *)', native.fast_link.deliver)
+local c_flush = ffi.cast('int (*)(size_t)', native.fast_link.flush)
+local c_fill = ffi.cast('int (*)(size_t)', native.fast_link.fill)
+local c_deliver = ffi.cast('int (*)(size_t, void *)', native.fast_link.deliver)
 local c_bucket_id =
     ffi.cast('uint32_t (*)(const char *, uint32_t, uint32_t)', native.fast_link.bucket_id)
 
 local ERROR_EXTENSION, WATCHERS, RETURNED_TUPLE_EXTENSION, ARGUMENT_TUPLE_EXTENSION = 2, 3, 8, 9
 local ERROR_TYPE = 3
+-- What src/bindings/plain_values.rs assumes that the codec allows.
+local PLAIN_DEPTH, PLAIN_HOLES = 16, 10
 local LARGEST_KEPT_BUFFER = 4 * 1024 * 1024
 
 ---What a host needs to put values on a link and take them off. The functions that take no link
@@ -58,7 +61,7 @@ local scratch = buffer.ibuf()
 ---@param handle any
 ---@return any
 function wire.address(handle)
-    return ffi.cast('void *', handle:address())
+    return tonumber(ffi.cast('size_t', handle:address()))
 end
 
 ---Frames the arguments in `scratch`. No trace goes on through `pcall`, so this is a function of
@@ -100,14 +103,13 @@ local function send_with_tuples(link, func, args, bucket, is_write)
     return slot, refusal or true
 end
 
----Queues a call, routed unless `bucket` is 0.
 ---@param link vshard.Link
 ---@param func string
 ---@param args any
 ---@param bucket integer
 ---@param is_write boolean
 ---@return integer? slot, any needs_flush_or_error
-function wire.send(link, func, args, bucket, is_write)
+local function send_encoded(link, func, args, bucket, is_write)
     if link.takes_tuples and may_hold_tuple(args) then
         return send_with_tuples(link, func, args, bucket, is_write)
     end
@@ -117,6 +119,26 @@ function wire.send(link, func, args, bucket, is_write)
         return nil, size
     end
     return frame(link, func, size, bucket, is_write)
+end
+
+---Queues a call, routed unless `bucket` is 0.
+---@param link vshard.Link
+---@param func string
+---@param args any
+---@param bucket integer
+---@param is_write boolean
+---@return integer? slot, any needs_flush_or_error
+function wire.send(link, func, args, bucket, is_write)
+    if
+        codec_cfg.encode_max_depth >= PLAIN_DEPTH
+        and codec_cfg.encode_sparse_safe >= PLAIN_HOLES
+    then
+        local slot, needs_flush = send_plain(link.address, func, args, bucket, is_write, NULL)
+        if slot then
+            return slot, needs_flush
+        end
+    end
+    return send_encoded(link, func, args, bucket, is_write)
 end
 
 ---@param link vshard.Link

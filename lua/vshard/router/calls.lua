@@ -8,26 +8,11 @@ local host = require('vshard.host')
 local pursuit = require('vshard.router.pursuit')
 local stats = require('vshard.cluster.stats')
 
-local clock, count_call, is_special = host.clock, stats.count_call, call.is_special
-local DEFAULT_TIMEOUT, FOREVER = consts.CALL_TIMEOUT_MIN, host.FOREVER
+local clock, count_call, plain_timeout = host.clock, stats.count_call, call.plain_timeout
+local DEFAULT_TIMEOUT = consts.CALL_TIMEOUT_MIN
 
 ---@alias vshard.Caller
 ---| fun(router: vshard.Router, bucket: integer, func: string, args: any, opts: any): any, any
-
----The timeout of a call whose options suit the fast path, or nil.
----@param opts any
----@return number?
-local function plain_timeout(opts)
-    if opts == nil then
-        return DEFAULT_TIMEOUT
-    elseif type(opts) ~= 'table' or is_special(opts) or opts.request_timeout then
-        return nil
-    end
-    local timeout = opts.timeout or DEFAULT_TIMEOUT
-    if type(timeout) == 'number' and timeout > 0 and timeout < FOREVER then
-        return timeout
-    end
-end
 
 ---@param mode vshard.Mode
 ---@param shortcut? 'write_link'|'read_link' The field of a replicaset that holds the link to use.
@@ -37,7 +22,7 @@ local function caller(mode, shortcut)
     return function(router, bucket, func, args, opts)
         local started = clock()
         local owner = router.fast_routes[bucket]
-        local link, timeout = owner and owner[shortcut], plain_timeout(opts)
+        local link, timeout = owner and owner[shortcut], plain_timeout(opts, DEFAULT_TIMEOUT)
         local is_well_formed = type(func) == 'string' and (args == nil or type(args) == 'table')
         if not (owner and link and timeout and is_well_formed) then
             local request = pursuit.request(router, mode, bucket, func, args, opts)

@@ -11,6 +11,10 @@ local function speller(spell)
         elseif type(key) ~= 'table' or (host.is_opaque and host.is_opaque(key)) then
             return spell(key)
         end
+        local first = rawget(key, 1)
+        if type(first) ~= 'nil' and type(rawget(key, 2)) == 'nil' and not getmetatable(key) then
+            return type(first) == 'string' and first or spell(first)
+        end
         local parts = {}
         for i, part in ipairs(key) do
             parts[i] = type(part) == 'string' and part or spell(part)

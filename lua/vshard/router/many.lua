@@ -154,12 +154,15 @@ local dispatch
 ---Takes in a storage's answer. Returns the calls to send again, in order, and the pause before.
 ---@param request vshard.BatchRequest
 ---@param replicaset vshard.Replicaset
----@param values any[]
----@param failures any[] See lua/vshard/storage/call/many.lua.
+---@param answer vshard.BatchAnswer
 ---@return integer[] again, number pause
-local function take_answer(request, replicaset, values, failures)
+local function take_answer(request, replicaset, answer)
+    local values, failures, packed_places = answer.values, answer.failures, answer.packed_places
     local batch, places, again, longest = request.batch, request.places, {}, 0
     local results, attempts = batch.results, (request.attempts or 0) + 1
+    for i = 1, #packed_places do
+        values[packed_places[i]] = answer.packed[i]
+    end
     for i = 1, #places do
         local value = values[i]
         if not is_null(value) then
@@ -216,7 +219,7 @@ local function call_replicaset(batch, places, replicaset, attempts)
     elseif value == NOTHING_LEFT then
         return
     elseif outcome then
-        places, pause = take_answer(request, replicaset, value[1], value[2])
+        places, pause = take_answer(request, replicaset, value[1])
     elseif not pause or clock() >= batch.deadline then
         for _, place in ipairs(places) do
             batch.errors[place] = value

@@ -197,7 +197,7 @@ local function mapper(is_write)
             deadline = request.deadline,
             is_write = is_write,
             prefers_replica = not is_write and opts.prefer_replica == true,
-            cond = table.remove(idle_conds) or host.cond(),
+            cond = table.remove(idle_conds) or host.quick_cond(),
             waiters = {},
         }
         local ok, result = pcall(run, job, opts.bucket_ids)

@@ -15,8 +15,9 @@ local READ, WRITE = buckets.READ, buckets.WRITE
 ---@param mode 'read'|'write'
 ---@param name string
 ---@param args? any[]
+---@param keeps_tuples? boolean For a batch: see `invoke`.
 ---@return boolean?, any, any, any
-return function(id, mode, name, args)
+return function(id, mode, name, args, keeps_tuples)
     local counts = reads
     local allowed
     if mode == 'write' then
@@ -35,7 +36,7 @@ return function(id, mode, name, args)
         end
     end
 
-    local ok, first, second, third = invoke(name, args)
+    local ok, first, second, third = invoke(name, args, keeps_tuples)
 
     local count = counts[id]
     if count and count > 0 and access[id] == WRITE and not state.is_draining then

@@ -35,12 +35,13 @@ local function failure(raised)
     return errors.make(ok and err or 'the function raised an error that cannot be printed')
 end
 
+---@param keeps_tuples any
 ---@param ok boolean
 ---@return boolean, any, any, any
-local function finish(ok, first, second, third)
+local function finish(keeps_tuples, ok, first, second, third)
     if not ok then
         return false, failure(first)
-    elseif is_tuple then
+    elseif is_tuple and keeps_tuples ~= true then
         return true, plain(first), plain(second), plain(third)
     end
     return true, first, second, third
@@ -68,8 +69,9 @@ end
 
 ---@param name any
 ---@param args any
+---@param keeps_tuples any
 ---@return boolean, any, any, any
-local function invoke_generally(name, args)
+local function invoke_generally(name, args, keeps_tuples)
     if args == nil then
         args = NO_ARGS
     elseif box.tuple.is(args) then
@@ -79,14 +81,14 @@ local function invoke_generally(name, args)
     end
     local stored = type(name) == 'string' and box.func[name]
     if stored then
-        return finish(pcall(stored.call, stored, args))
+        return finish(keeps_tuples, pcall(stored.call, stored, args))
     end
     local is_found, func, object = pcall(find_function, tostring(name))
     if not is_found then
         return false, errors.make(func)
     end
     remember_path(name)
-    return finish(pcall(apply, func, object, args))
+    return finish(keeps_tuples, pcall(apply, func, object, args))
 end
 
 ---The function that a known path leads to now, unless a stored or exported one has the name.
@@ -106,19 +108,20 @@ end
 ---Returns true and the first three results, or false and an error. It raises none.
 ---@param name any
 ---@param args any
+---@param keeps_tuples? boolean The caller will itself send a returned tuple as an array.
 ---@return boolean, any, any, any
-return function(name, args)
+return function(name, args, keeps_tuples)
     local func = follow_path(name)
     local count = func and type(args) == 'table' and #args
     ---@cast func function
     if count == 1 then
-        return finish(pcall(func, args[1]))
+        return finish(keeps_tuples, pcall(func, args[1]))
     elseif count == 2 then
-        return finish(pcall(func, args[1], args[2]))
+        return finish(keeps_tuples, pcall(func, args[1], args[2]))
     elseif count == 3 then
-        return finish(pcall(func, args[1], args[2], args[3]))
+        return finish(keeps_tuples, pcall(func, args[1], args[2], args[3]))
     elseif count == 0 then
-        return finish(pcall(func))
+        return finish(keeps_tuples, pcall(func))
     end
-    return invoke_generally(name, args)
+    return invoke_generally(name, args, keeps_tuples)
 end

@@ -2,7 +2,9 @@
 -- One fiber runs them all until a call yields; only then is another started, for other buckets.
 
 local breathe = require('vshard.storage.bucket.breathe')
+local buffer = require('buffer')
 local errors = require('vshard.error')
+local ffi = require('ffi')
 local fiber = require('fiber')
 local host = require('vshard.host')
 local msgpack = require('msgpack')
@@ -11,7 +13,9 @@ local state = require('vshard.storage.state')
 local storage_call = require('vshard.storage.call')
 
 local box, NULL, is_tuple, session = box, box.NULL, box.tuple.is, box.session
-local sends_tuples = box.tuple.format ~= nil
+local can_pack, sends_tuples = msgpack.object ~= nil, box.tuple.format ~= nil
+
+local ARRAY_16, ARRAY_HEADER_SIZE = 0xdc, 3
 
 -- Enough writes to share a flush of the log, and few enough stacks to stay in the fibers' pool.
 local MOST_FIBERS = 128
@@ -25,38 +29,95 @@ local CALL_WEIGHT, FIBER_WEIGHT = 32, 1000
 ---@field following table<integer, integer> By place: that of the next call to the same bucket.
 ---@field taken integer How many of `firsts` a fiber has begun.
 ---@field values any[] By place; absent until the call has ended.
----@field failures any[] A place, its error, and whether the call was refused; and so on.
+---@field failures any[] As in the answer, like the next.
+---@field packed_places integer[]
+---@field bytes? any Those results, after room for the header of their array.
 ---@field fibers integer
----@field is_over boolean
+---@field is_over boolean No more calls begin.
+---@field is_answered boolean
 ---@field crash? any
 ---@field idle? vshard.Cond
 
----A result as it is now, since a later call may change it. Raises an error if it cannot be sent,
----which would otherwise fail the whole reply.
+---What a storage answers to a batch. A call is known by its place in the request.
+---@class vshard.BatchAnswer
+---@field values any[] Null for a call that failed, or whose result is in `packed`.
+---@field failures any[] A place, its error, and whether the call was refused; and so on.
+---@field packed? any[] Results, in the order of `packed_places`.
+---@field packed_places integer[]
+
+---A copy that no later call can change. Raises an error if the value cannot be sent, which would
+---otherwise fail the whole reply.
 ---@param value any
 ---@return any
 local function snapshot(value)
-    if not msgpack.object then
-        return (msgpack.decode(msgpack.encode(value)))
-    elseif sends_tuples and native.may_hold_tuple(value) then
-        -- Only the reply's own encoder keeps the formats of tuples.
-        msgpack.encode(value)
-        return table.deepcopy(value)
-    end
-    return msgpack.object(value)
+    local bytes = msgpack.encode(value)
+    -- Only the reply's own encoder keeps the formats of tuples.
+    return sends_tuples and table.deepcopy(value) or (msgpack.decode(bytes))
 end
 
+---Where a reply can hold what is already encoded: encodes a result at once, and leaves no garbage.
+---@param batch vshard.StorageBatch
+---@param place integer
 ---@param value any
----@return boolean ok, any value_or_error
-local function keep(value)
-    local kind = type(value)
-    if kind == 'number' or kind == 'string' or kind == 'boolean' or is_tuple(value) then
-        return true, value
-    elseif value == nil then
-        return true, NULL
+---@return boolean ok, any err
+local function pack(batch, place, value)
+    local bytes, places = batch.bytes, batch.packed_places
+    if not bytes then
+        bytes = buffer.ibuf()
+        batch.bytes = bytes
+        bytes:alloc(ARRAY_HEADER_SIZE)
     end
-    local ok, kept = pcall(snapshot, value)
-    return ok, ok and kept or errors.make(kept)
+    local before = bytes:size()
+    local ok, err = pcall(msgpack.encode, value, bytes)
+    if ok then
+        places[#places + 1], batch.values[place] = place, NULL
+    else
+        bytes.wpos = bytes.rpos + before
+    end
+    return ok, err
+end
+
+---@param batch vshard.StorageBatch
+---@return any object
+local function packed_results(batch)
+    local bytes, count = batch.bytes, #batch.packed_places
+    local header = string.char(ARRAY_16, math.floor(count / 256), count % 256)
+    ffi.copy(bytes.rpos, header, ARRAY_HEADER_SIZE)
+    local object = msgpack.object_from_raw(bytes.rpos, bytes:size())
+    bytes:recycle()
+    return object
+end
+
+---@param batch vshard.StorageBatch
+---@param place integer
+---@param value any
+---@return boolean ok, any err
+local function keep(batch, place, value)
+    local kind = type(value)
+    if kind == 'nil' then
+        value = NULL
+    elseif kind ~= 'number' and kind ~= 'string' and kind ~= 'boolean' then
+        local is_row = kind == 'cdata' and is_tuple(value)
+        if can_pack and (is_row or not (sends_tuples and native.may_hold_tuple(value))) then
+            return pack(batch, place, value)
+        elseif not is_row then
+            local ok, copy = pcall(snapshot, value)
+            if not ok then
+                return false, copy
+            end
+            value = copy
+        end
+    end
+    batch.values[place] = value
+    return true
+end
+
+---The error of a function that has returned `nil, err`.
+---@param err any
+---@return any
+local function returned_error(err)
+    local _, copy = pcall(snapshot, host.is_box_error(err) and errors.make(err) or err)
+    return host.is_box_error(copy) and errors.make(copy) or copy
 end
 
 ---@param batch vshard.StorageBatch
@@ -75,23 +136,26 @@ end
 local function run(batch, place)
     local calls, last = batch.calls, place * 3
     local has_returned, ok, first, second =
-        pcall(storage_call, calls[last - 2], batch.mode, calls[last - 1], calls[last])
-    if not has_returned then
+        pcall(storage_call, calls[last - 2], batch.mode, calls[last - 1], calls[last], true)
+    if box.is_in_txn() then
+        box.rollback()
+        ok, first = false, errors.make(box.error.new(box.error.FUNCTION_TX_ACTIVE))
+    end
+    if batch.is_answered then
+        return nil
+    elseif not has_returned then
         return errors.make(ok)
     elseif ok == nil then
         return first
-    elseif box.is_in_txn() then
-        box.rollback()
-        ok, first = false, errors.make(box.error.new(box.error.FUNCTION_TX_ACTIVE))
-    elseif ok and first == nil and second ~= nil then
-        ok, first = false, select(2, keep(second))
-    elseif ok then
-        ok, first = keep(first)
-    end
-    if ok then
-        batch.values[place] = first
-    else
+    elseif not ok then
         fail(batch, place, first, false)
+    elseif type(second) ~= 'nil' and first == nil and second ~= nil then
+        fail(batch, place, returned_error(second), false)
+    else
+        local is_kept, err = keep(batch, place, first)
+        if not is_kept then
+            fail(batch, place, errors.make(err), false)
+        end
     end
 end
 
@@ -151,12 +215,11 @@ local function by_bucket(calls)
     return firsts, following
 end
 
----Returns the calls' first values, and the failures. It answers at the timeout with what it has, so
----that a call that hangs fails no other.
+---It answers at the timeout with what it has, so that a call that hangs fails no other.
 ---@param is_write boolean
 ---@param timeout number
 ---@param calls any[]
----@return any[]? values, any failures_or_error
+---@return vshard.BatchAnswer?, any
 return function(is_write, timeout, calls)
     local count = type(calls) == 'table' and #calls / 3
     if type(timeout) ~= 'number' or not count or count % 1 ~= 0 then
@@ -176,8 +239,10 @@ return function(is_write, timeout, calls)
         taken = 0,
         values = host.new_array(count),
         failures = {},
+        packed_places = {},
         fibers = 0,
         is_over = false,
+        is_answered = false,
     }
     local deadline = fiber.clock() + timeout
     while batch.taken < #firsts and batch.fibers < MOST_FIBERS and not batch.is_over do
@@ -193,15 +258,18 @@ return function(is_write, timeout, calls)
         batch.idle:wait(deadline - fiber.clock())
         fiber.testcancel()
     end
-    local values, failures, unfinished = batch.values, batch.failures, batch.crash
-    batch.is_over = true
+    local values, unfinished = batch.values, batch.crash
+    batch.is_over, batch.is_answered = true, true
     for place = 1, count do
         if type(values[place]) == 'nil' then
             unfinished = unfinished or errors.timeout('the call had not ended on the storage')
             fail(batch, place, unfinished, false)
         end
     end
-    -- A call that ends later must not touch the reply.
-    batch.values, batch.failures = {}, {}
-    return values, failures
+    return {
+        values = values,
+        failures = batch.failures,
+        packed = batch.bytes and packed_results(batch),
+        packed_places = batch.packed_places,
+    }
 end
