@@ -27,7 +27,7 @@ RELEASE_COMMAND := build/release/vshard
 FEATURES := $(FEATURE_5.1) $(FEATURE_5.4) cli
 
 # Directories are listed too: removing a file changes nothing else.
-MODULE_SOURCES := Cargo.toml Cargo.lock $(wildcard build.rs .cargo/config.toml) \
+MODULE_SOURCES := build/optimisation Cargo.toml Cargo.lock $(wildcard build.rs .cargo/config.toml) \
 	$(shell find src -path src/cli -prune -o -print)
 COMMAND_SOURCES := $(MODULE_SOURCES) $(shell find src -path 'src/cli/*')
 MANIFESTS := $(wildcard Cargo.toml fuzz/Cargo.toml)
@@ -59,6 +59,15 @@ build: build/5.1/vshard/native.so build/5.4/vshard/native.so $(COMMAND) ## Build
 
 module: $(MODULE) ## Build the module for LUA_VERSION alone
 
+# It changes with the level, so that a build for tests is never installed or benchmarked.
+build/optimisation: FORCE
+	@mkdir -p build
+	@level=$${CARGO_PROFILE_RELEASE_OPT_LEVEL:-3}; \
+		[ "$$(cat $@ 2>/dev/null)" = "$$level" ] || echo "$$level" >$@
+
+.PHONY: FORCE
+FORCE:
+
 # `install` makes a new file, so a process that has the old one loaded is unharmed.
 build/%/vshard/native.so: $(MODULE_SOURCES)
 	cargo build --release --lib --features $(FEATURE_$*) --target-dir '$(CARGO_TARGET_DIR)'
@@ -76,7 +85,7 @@ previous: ## Build the previous release from git history, if the clone has it
 	fi
 
 # Its library gets another name, so it shares cargo's directory and overwrites nothing there.
-$(PREVIOUS_MODULE):
+$(PREVIOUS_MODULE): build/optimisation
 	rm -rf build/previous
 	mkdir -p build/previous
 	git archive $(PREVIOUS_COMMIT) Cargo.toml Cargo.lock build.rs src lua | tar -x -C build/previous
@@ -96,6 +105,8 @@ demo: setup-run build/5.1/vshard/native.so ## Show a failover and a rebalancing 
 	@LUA_PATH='$(CURDIR)/lua/?.lua;$(CURDIR)/lua/?/init.lua;;' \
 		LUA_CPATH='$(CURDIR)/build/5.1/?.so;;' exec $(TARANTOOL) examples/demo.lua
 
+# Optimising the library takes minutes, and no test measures speed.
+test: export CARGO_PROFILE_RELEASE_OPT_LEVEL ?= 0
 test: setup-test lint test-rust test-lua ## Install what is missing, then run every lint and test
 
 lint: lint-rust lint-lua ## Check formatting, lints and Lua types

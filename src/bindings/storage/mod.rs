@@ -9,8 +9,8 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use mlua::{
-    FromLuaMulti, Lua, LuaSerdeExt, MultiValue, Result, Table, UserData, UserDataMethods,
-    UserDataRef, Value,
+    FromLuaMulti, IntoLuaMulti, Lua, LuaSerdeExt, MultiValue, Result, Table, UserData,
+    UserDataMethods, UserDataRef, Value,
 };
 use serde::Serialize;
 
@@ -69,6 +69,13 @@ fn place(config: &Config, instance: &str) -> Result<Place> {
     place.ok_or_else(|| mlua::Error::runtime("the config has no such instance"))
 }
 
+type Method = Box<dyn Fn(&Lua, &Rc<Storage>, MultiValue) -> Result<MultiValue>>;
+
+/// With one type for all methods, mlua's code for them is compiled once.
+fn add(methods: &mut impl UserDataMethods<LuaStorage>, name: &str, body: Method) {
+    methods.add_method(name, move |lua, this, arguments| body(lua, &this.storage, arguments));
+}
+
 /// A method that neither waits nor fails.
 fn plain<A: FromLuaMulti, R: Serialize>(
     methods: &mut impl UserDataMethods<LuaStorage>,
@@ -84,9 +91,13 @@ fn fallible<A: FromLuaMulti, R: Serialize>(
     name: &str,
     body: impl Fn(&Storage, A) -> storage::Result<R> + 'static,
 ) {
-    methods.add_method(name, move |_, this, arguments| {
-        Ok(this.storage.host.0.outcome(body(&this.storage, arguments)))
-    });
+    add(
+        methods,
+        name,
+        Box::new(move |lua, storage, arguments| {
+            storage.host.0.outcome(body(storage, lua.unpack_multi(arguments)?)).into_lua_multi(lua)
+        }),
+    );
 }
 
 fn task<A: FromLuaMulti + 'static, R: Serialize>(
@@ -94,10 +105,14 @@ fn task<A: FromLuaMulti + 'static, R: Serialize>(
     name: &str,
     body: impl AsyncFn(&Storage, A) -> storage::Result<R> + Copy + 'static,
 ) {
-    methods.add_method(name, move |_, this, arguments| {
-        let storage = this.storage.clone();
-        this.storage.host.0.start(async move { body(&storage, arguments).await })
-    });
+    add(
+        methods,
+        name,
+        Box::new(move |lua, storage, arguments| {
+            let (owner, arguments) = (storage.clone(), lua.unpack_multi(arguments)?);
+            storage.host.0.start(async move { body(&owner, arguments).await })?.into_lua_multi(lua)
+        }),
+    );
 }
 
 /// The references are absent for a change that is not to be judged.
@@ -205,17 +220,21 @@ fn start_bootstrap(
     })
 }
 
-pub fn export(exports: &Exports) -> Result<()> {
-    tasks::export(exports)?;
+fn export_storage(exports: &Exports) -> Result<()> {
     let names = commands().0.into_iter().filter(|(_, (way, _))| *way == Way::Service);
     exports.table.set("COMMANDS", names.map(|(name, _)| name).collect::<Vec<_>>())?;
-    exports.function(
-        "storage",
-        |lua, (table, config, id): (Table, UserDataRef<Config>, String)| {
-            let storage = Storage::new(LuaHost(Functions::new(lua, table)), place(&config, &id)?);
-            Ok(LuaStorage { storage, commands: commands() })
-        },
-    )?;
+    exports.function("storage", |lua, (table, config, id): (Table, UserDataRef<Config>, String)| {
+        let storage = Storage::new(LuaHost(Functions::new(lua, table)), place(&config, &id)?);
+        Ok(LuaStorage { storage, commands: commands() })
+    })
+}
+
+pub fn export(exports: &Exports) -> Result<()> {
+    tasks::export(exports)?;
+    // Only Tarantool runs a storage, and its code takes half of a build's time.
+    if cfg!(feature = "luajit") {
+        export_storage(exports)?;
+    }
     exports.table.set("SWITCHOVER_TIMEOUT", storage::switchover::DEFAULT_TIMEOUT)?;
     exports.table.set("SWITCHOVER_GRACE", storage::switchover::GRACE)?;
     exports.table.set("LACKS_SWITCHOVER", storage::switchover::LACKS_FEATURE)?;
