@@ -319,7 +319,7 @@ end
 ---@return integer[]
 local function sound_places(batch, refusal)
     local router, list = batch.router, batch.list
-    local routes, places = router.routes.map, host.new_array(#list)
+    local routes, places, count = router.routes.map, host.new_array(#list), 0
     for place = 1, #list do
         local entry = list[place]
         local is_usual = type(entry) == 'table'
@@ -330,7 +330,8 @@ local function sound_places(batch, refusal)
         if flaw then
             batch.errors[place] = errors.make(flaw)
         else
-            places[#places + 1] = place
+            count = count + 1
+            places[count] = place
         end
     end
     return places

@@ -195,7 +195,8 @@ local function await_reference(job, index, replica_deadline)
         call.finish(target.future, target.is_replica and replica_deadline or job.deadline)
     if answer == false then
         target.is_referenced = false
-        if references.remedy(job, 'busy', target) ~= 'wait' then
+        local cause = target.is_replica and 'buckets are moving on ' .. target.link.instance.label
+        if references.remedy(job, 'busy', target, cause or nil) ~= 'wait' then
             return nil
         end
         references.drop(hold, index)

@@ -56,12 +56,12 @@ function sharing.join(job)
     local state, now = state_of(job), host.clock()
     local is_busy = now < state.called_at + SHARING_TIME
     state.called_at = now
-    if state.hold then
-        return may_join(job, state) and state.hold or nil
-    elseif is_busy and now >= state.asked_at + SHARING_TIME then
+    -- The next references are taken before these end, so that no call is left without.
+    if is_busy and now >= state.asked_at + SHARING_TIME / 2 then
         state.asked_at = now
         return nil, SHARING_TIME
     end
+    return state.hold and may_join(job, state) and state.hold or nil
 end
 
 ---Ends the sharing. Requests leave in order, so those that were sent still find the references.

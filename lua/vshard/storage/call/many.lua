@@ -9,11 +9,18 @@ local fiber = require('fiber')
 local host = require('vshard.host')
 local msgpack = require('msgpack')
 local native = require('vshard.native')
+local new_table = require('table.new')
 local state = require('vshard.storage.state')
 local storage_call = require('vshard.storage.call')
 
 local box, NULL, is_tuple, session = box, box.NULL, box.tuple.is, box.session
 local can_pack, sends_tuples = msgpack.object ~= nil, box.tuple.format ~= nil
+
+-- Under names of their own, since declarations are shared by the whole process.
+ffi.cdef([[
+    size_t vshard_row_size(box_tuple_t *) asm("box_tuple_bsize");
+    ssize_t vshard_copy_row(box_tuple_t *, char *, size_t) asm("box_tuple_to_buf");
+]])
 
 local ARRAY_16, ARRAY_HEADER_SIZE = 0xdc, 3
 
@@ -31,6 +38,7 @@ local CALL_WEIGHT, FIBER_WEIGHT = 32, 1000
 ---@field values any[] By place; absent until the call has ended.
 ---@field failures any[] As in the answer, like the next.
 ---@field packed_places integer[]
+---@field packed_count integer
 ---@field bytes? any Those results, after room for the header of their array.
 ---@field fibers integer
 ---@field is_over boolean No more calls begin.
@@ -59,28 +67,35 @@ end
 ---@param batch vshard.StorageBatch
 ---@param place integer
 ---@param value any
+---@param is_row boolean
 ---@return boolean ok, any err
-local function pack(batch, place, value)
-    local bytes, places = batch.bytes, batch.packed_places
+local function pack(batch, place, value, is_row)
+    local bytes = batch.bytes
     if not bytes then
         bytes = buffer.ibuf()
         batch.bytes = bytes
         bytes:alloc(ARRAY_HEADER_SIZE)
     end
-    local before = bytes:size()
-    local ok, err = pcall(msgpack.encode, value, bytes)
-    if ok then
-        places[#places + 1], batch.values[place] = place, NULL
+    if is_row then
+        local size = tonumber(ffi.C.vshard_row_size(value))
+        ffi.C.vshard_copy_row(value, bytes:alloc(size), size)
     else
-        bytes.wpos = bytes.rpos + before
+        local before = bytes:size()
+        local ok, err = pcall(msgpack.encode, value, bytes)
+        if not ok then
+            bytes.wpos = bytes.rpos + before
+            return false, err
+        end
     end
-    return ok, err
+    batch.packed_count = batch.packed_count + 1
+    batch.packed_places[batch.packed_count], batch.values[place] = place, NULL
+    return true
 end
 
 ---@param batch vshard.StorageBatch
 ---@return any object
 local function packed_results(batch)
-    local bytes, count = batch.bytes, #batch.packed_places
+    local bytes, count = batch.bytes, batch.packed_count
     local header = string.char(ARRAY_16, math.floor(count / 256), count % 256)
     ffi.copy(bytes.rpos, header, ARRAY_HEADER_SIZE)
     local object = msgpack.object_from_raw(bytes.rpos, bytes:size())
@@ -99,7 +114,7 @@ local function keep(batch, place, value)
     elseif kind ~= 'number' and kind ~= 'string' and kind ~= 'boolean' then
         local is_row = kind == 'cdata' and is_tuple(value)
         if can_pack and (is_row or not (sends_tuples and native.may_hold_tuple(value))) then
-            return pack(batch, place, value)
+            return pack(batch, place, value, is_row)
         elseif not is_row then
             local ok, copy = pcall(snapshot, value)
             if not ok then
@@ -202,13 +217,15 @@ end
 ---@param calls any[]
 ---@return integer[] firsts, table<integer, integer> following
 local function by_bucket(calls)
-    local firsts, following, lasts = {}, {}, {}
-    for place = 1, #calls / 3 do
+    local count, buckets = #calls / 3, 0
+    local firsts, following, lasts = new_table(count, 0), {}, new_table(0, count)
+    for place = 1, count do
         local bucket = calls[place * 3 - 2]
         if lasts[bucket] then
             following[lasts[bucket]] = place
         else
-            firsts[#firsts + 1] = place
+            buckets = buckets + 1
+            firsts[buckets] = place
         end
         lasts[bucket] = place
     end
@@ -237,9 +254,10 @@ return function(is_write, timeout, calls)
         firsts = firsts,
         following = following,
         taken = 0,
-        values = host.new_array(count),
+        values = new_table(count, 0),
         failures = {},
         packed_places = {},
+        packed_count = 0,
         fibers = 0,
         is_over = false,
         is_answered = false,
