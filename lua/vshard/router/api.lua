@@ -35,7 +35,7 @@ function guarded.route(router, bucket)
     elseif router.routes.map[bucket] == nil then
         return nil, errors.new('NO_ROUTE_TO_BUCKET', bucket)
     end
-    local replicaset, err = router.routes.map[bucket], nil
+    local replicaset, err = router.routes.map[bucket] or nil, nil
     if not replicaset then
         replicaset, err = router.routes:locate(bucket, host.clock() + ROUTE_TIMEOUT)
     end

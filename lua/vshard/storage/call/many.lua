@@ -60,6 +60,7 @@ local CALL_WEIGHT, FIBER_WEIGHT = 32, 1000
 local function snapshot(value)
     local bytes = msgpack.encode(value)
     -- Only the reply's own encoder keeps the formats of tuples.
+    ---@diagnostic disable-next-line: undefined-field
     return sends_tuples and table.deepcopy(value) or (msgpack.decode(bytes))
 end
 
