@@ -186,3 +186,22 @@ impl MasterSearch {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_master_is_given_up_on_while_its_successor_takes_over() {
+        let role = |is_master, is_taking_over| Role { is_master, is_taking_over, term: 0 };
+        let (start, later) = (Duration::ZERO, CONFIRMATION_TIME);
+        let mut search = MasterSearch::new(2, None, start);
+        search.answered(0, role(true, false), start, start);
+        search.answered(1, role(false, true), start, start);
+        assert_eq!((search.master(), search.deadline()), (Some(0), Some(later)));
+        search.tick(later);
+        assert_eq!(search.master(), None);
+        search.answered(1, role(true, false), later, later);
+        assert_eq!(search.master(), Some(1));
+    }
+}

@@ -17,6 +17,7 @@ local host = require('vshard.host')
 ---@field is_taking_over boolean
 ---@field takes_writes boolean
 ---@field is_draining boolean Somebody waits for the writes under way to end.
+---@field is_being_promoted? boolean `cfg` is making it writable, and it has yet to take over.
 ---@field reign integer Grows at each change of role.
 ---@field role_changed vshard.Cond
 local state = require('vshard.reload').keep('storage.state', {

@@ -10,10 +10,10 @@ local APP = [[
     end
 ]]
 
-local function start(edit)
+local function start(edit, roles)
     local cluster = Declared.new()
     local names = { 'east1', 'east2', 'west1', 'front1' }
-    cluster.config.credentials.users.storage.roles = { 'sharding', 'super' }
+    cluster.config.credentials.users.storage.roles = roles or { 'sharding', 'super' }
     edit(cluster.east, names)
     cluster:start(names, APP)
     cluster:bootstrap()
@@ -106,7 +106,7 @@ t.test('under failover: off it is database.mode that must have moved', function(
     local cluster = start(function(east)
         east.replication, east.leader = nil, nil
         east.instances.east1 = { database = { mode = 'rw' } }
-    end)
+    end, { 'sharding' })
     t.contains(vshard(cluster, 1, 'switchover', 'east'), 'Move `database.mode: rw`')
     local instances = cluster.east.instances
     instances.east1, instances.east2 = instances.east2, instances.east1

@@ -92,6 +92,33 @@ t.test('a fixed master holds calls, and refuses writes that take no reference', 
     )
 end)
 
+t.test('no direct write gets in while cfg is still making a fixed master writable', function()
+    local cluster = start({ master = 'fixed' })
+    cluster.a2:exec(function()
+        local meta = getmetatable(box.cfg)
+        local configure = meta.__call
+        function meta.__call(...)
+            meta.__call = configure
+            configure(...)
+            while not rawget(_G, 'may_go_on') do
+                require('fiber').sleep(0.01)
+            end
+        end
+    end)
+    cluster.a1.config.master, cluster.a2.config.master = false, true
+    cluster:apply({ cluster.a1, cluster.router })
+    local cfg = probe.background(function()
+        cluster:apply({ cluster.a2 })
+    end)
+    cluster.a2:call('box.ctl.wait_rw', 30)
+    t.contains(t.show(select(2, succession.call_directly(cluster, 1, 'raise', 1))), 'NON_MASTER')
+    cluster.a2:exec(function()
+        rawset(_G, 'may_go_on', true)
+    end)
+    cfg()
+    t.eq(succession.call_directly(cluster, 1, 'raise', 1), 1)
+end)
+
 t.test('what a frozen master had sent is applied before its successor writes', function()
     local cluster = start({ replicasets = { 3 }, engine = 'vinyl' })
     cluster.a2:exec(function()

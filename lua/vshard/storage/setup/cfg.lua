@@ -5,6 +5,7 @@ local Config = require('vshard.config')
 local box_config = require('vshard.storage.setup.box_config')
 local driver = require('vshard.driver')
 local errors = require('vshard.error')
+local guard = require('vshard.storage.setup.guard')
 local host_functions = require('vshard.storage.host')
 local log = require('vshard.log')
 local native = require('vshard.native')
@@ -69,6 +70,16 @@ local function configure_box(config, replicaset_id, id)
     local options = box_config(config, replicaset_id, id)
     if state.is_master and options.read_only == true then
         resign(options, config.options.sync_timeout)
+    elseif state.is_configured and box.info.ro and options.read_only == false then
+        -- `box.cfg` may yield after it has made the instance writable.
+        state.is_being_promoted = config.options.master_catch_up_timeout > 0
+        guard()
+        local ok, err = pcall(box.cfg, options)
+        state.is_being_promoted = false
+        guard()
+        if not ok then
+            error(err, 0)
+        end
     else
         box.cfg(options)
     end

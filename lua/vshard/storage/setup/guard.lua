@@ -18,7 +18,7 @@ local function guard_of(space)
     return function(old, new)
         if box.session.type() ~= 'binary' then
             return
-        elseif state.is_taking_over then
+        elseif state.is_taking_over or state.is_being_promoted then
             error(select(2, state.core:not_master()), 0)
         end
         shard_key = shard_key or key_def.new({ shard_index.find(space).parts[1] })
@@ -31,7 +31,7 @@ end
 
 ---Sets or removes the triggers. Does not yield.
 return function()
-    if state.is_taking_over or next(buckets.withheld) then
+    if state.is_taking_over or state.is_being_promoted or next(buckets.withheld) then
         for _, space in ipairs(rows.usable_spaces()) do
             triggers[space] = triggers[space] or space:on_replace(guard_of(space))
         end
