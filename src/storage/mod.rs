@@ -120,6 +120,7 @@ impl<H: Host> Storage<H> {
     /// Starts, wakes or stops each service, in the order in which they depend on one another.
     /// The host calls this after a change of the config, of the role or of any master.
     pub fn reconcile(&self) {
+        self.count_late_changes();
         let is_master = self.is_open.get() && self.is_master() && !self.is_taking_over();
         let is_behind = is_master && !self.is_caught_up();
         self.set_running(|s| &s.role.catch_up, is_behind, async |s| s.catch_up_step().await);

@@ -28,7 +28,9 @@ pub struct Missing {
     /// The positions that this master has not reached, by who has them.
     positions: RefCell<BTreeMap<InstanceId, Vclock>>,
     withheld: RefCell<BTreeMap<BucketId, Withheld>>,
-    /// `foreign_changes` when this master began to serve, or last counted.
+    /// `foreign_changes` when this master began to serve, or last counted. Counting ends once it
+    /// has caught up with every instance: a replica whose trigger writes to a local space, as
+    /// crud's does, makes empty changes of its own.
     counted: Cell<Option<u64>>,
     /// A position that it has served without, and how far it was from there when it last counted.
     /// This outlasts the reign: mending replication makes Tarantool read-only for a moment.
@@ -71,7 +73,8 @@ impl<H: Host> Storage<H> {
     }
 
     pub(super) fn begin_serving(&self) {
-        self.role.missing.counted.set(Some(self.foreign_changes()));
+        let may_lack_some = !self.is_being_handed_over_to();
+        self.role.missing.counted.set(may_lack_some.then(|| self.foreign_changes()));
     }
 
     pub(super) fn end_serving(&self) {
@@ -82,10 +85,11 @@ impl<H: Host> Storage<H> {
     }
 
     /// Not at the end of a reign: by the time that is noticed, the successor may have written.
-    pub(super) fn count_late_changes(&self) {
+    pub(in crate::storage) fn count_late_changes(&self) {
         let missing = &self.role.missing;
         let (now, own) = (self.foreign_changes(), self.host.vclock());
-        let before = missing.counted.replace(missing.counted.get().map(|_| now)).unwrap_or(now);
+        let goes_on = missing.counted.get().is_some() && !self.is_caught_up();
+        let before = missing.counted.replace(goes_on.then_some(now)).unwrap_or(now);
         let (position, distance) = missing.owed.take();
         let left = own.lacks(&position);
         missing.owed.replace((position, left));

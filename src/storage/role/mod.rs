@@ -119,7 +119,6 @@ impl<H: Host> Storage<H> {
     /// The protocols' part of the answer to `info`.
     pub(super) fn brief(&self, options: Option<InfoOptions>) -> Brief {
         let Standing { says_master, is_taking_over, .. } = self.standing();
-        self.count_late_changes();
         let switchover = &self.role.switchover;
         let extended = Extended {
             is_taking_over: Some(is_taking_over),

@@ -146,7 +146,7 @@ t.test('an unknown, cut off, disabled, unwilling, frozen or dead target changes 
 end)
 
 t.test('a target that lags is refused before any write is paused', function()
-    local cluster = start({ engine = 'vinyl', config = { replication_timeout = 10 } })
+    local cluster = start({ engine = 'vinyl', config = { replication_timeout = 2 } })
     cluster.a2:exec(function()
         box.space.kv:on_replace(function()
             require('fiber').sleep(1000)

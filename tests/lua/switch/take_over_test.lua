@@ -219,6 +219,29 @@ t.test('the writes of a dead master are reported once it is back, and so is a co
     t.lacks(succession.wait_alert(cluster, 'INSTANCES_DIVERGED'), 'secret')
 end)
 
+t.test('the writes of a dead master are reported when they land on newer ones', function()
+    local cluster = start({})
+    leave_behind(cluster)
+    cluster.a1:kill()
+    -- It keeps trying to reach a1 from now on.
+    cluster.a2:call(
+        'box.cfg',
+        {
+            replication = { cluster.a1.config.uri, cluster.a2.config.uri },
+            replication_connect_timeout = 0.1,
+        }
+    )
+    cluster:set_writable(cluster.a2, true)
+    t.eq(raise(cluster, 1), 1)
+    cluster:start_storage(cluster.a1)
+    t.contains(
+        succession.wait_alert(cluster, 'INSTANCES_DIVERGED'),
+        'of another instance reached a2'
+    )
+    cluster:sync()
+    t.contains(succession.own_alert(cluster.a2, 'INSTANCES_DIVERGED'), '5 changes')
+end)
+
 t.test('sync covers the writes that were waiting for the log', function()
     local cluster = start({})
     local before = cluster.a1:exec(function()
