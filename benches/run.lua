@@ -35,6 +35,7 @@ local SCENARIOS = {
     'grow_huge',
     'one_bucket',
     'idle_router',
+    'plan_bytes',
 }
 
 ---@class bench.Run

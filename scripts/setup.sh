@@ -60,6 +60,7 @@ want_for_suites() {
     want_for_run
     want_for_rock
     want luajit luajit
+    want promtool prometheus
     python3 -c 'import ensurepip' &>/dev/null || packages+=(python3-venv)
 }
 
@@ -67,15 +68,22 @@ install_packages() {
     [ ${#packages[@]} -gt 0 ] || return 0
     mapfile -t packages < <(printf '%s\n' "${packages[@]}" | sort -u)
     has apt-get || fail "please install what Debian calls: ${packages[*]}"
-    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+    local root=(env)
     if [ "$(id -u)" != 0 ]; then
         has sudo || fail "please run as root: apt-get install ${packages[*]}"
-        apt=(sudo "${apt[@]}")
+        root=(sudo env)
     fi
+    local apt=("${root[@]}" DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
     say "installing ${packages[*]}"
     # One stale source fails the update, though the others may have all that is needed.
     "${apt[@]}" update || say 'apt-get update failed; trying the package lists at hand'
+    local had_prometheus=
+    has prometheus && had_prometheus=yes
     "${apt[@]}" install --yes --no-install-recommends "${packages[@]}" >/dev/null
+    # Only promtool is wanted, but where systemd runs, its package also starts a server.
+    if [ -z "$had_prometheus" ] && has prometheus && [ -d /run/systemd/system ]; then
+        "${root[@]}" systemctl disable --now prometheus
+    fi
 }
 
 install_rust_components() {

@@ -1,9 +1,15 @@
 -- Metrics of this process's routers and storage. Nothing is computed until someone collects
 -- them: the call path only adds to the counters of cluster/stats.lua.
 
+local alerts = require('vshard.alerts')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local stats = require('vshard.cluster.stats')
+
+-- A router surveys the cluster for its metrics no more often than this, nor than once in so many
+-- seconds for each instance.
+local SURVEY_PAUSE, PAUSE_PER_INSTANCE = 2, 0.02
+local SURVEY_TIMEOUT = 5
 
 ---@class vshard.Sample
 ---@field name string
@@ -145,6 +151,123 @@ for _, side in ipairs({ 'sent', 'received' }) do
         end)
     end
 end
+
+---@param value_of fun(sizes: table): number
+---@return fun(emit: vshard.Emit)
+local function of_sizes(value_of)
+    return function(emit)
+        local state = storage()
+        if state then
+            local sizes = require('vshard.storage.host.sizes')
+            emit({ replicaset = state.replicaset.id }, value_of(sizes))
+        end
+    end
+end
+
+define(
+    'storage_data_bytes',
+    'gauge',
+    'The rows of the sharded spaces.',
+    of_sizes(function(sizes)
+        return sizes.total_bytes()
+    end)
+)
+
+for _, pair in ipairs({ { 'used', "Memtx's memory in use." }, { 'limit', 'memtx_memory.' } }) do
+    local field, help = pair[1], pair[2]
+    local read = of_sizes(function(sizes)
+        return sizes.memory()[field]
+    end)
+    define(('storage_memory_%s_bytes'):format(field), 'gauge', help, read)
+end
+
+---@class vshard.LastSurvey
+---@field status? vshard.ClusterStatus
+---@field at number When it ended.
+---@field is_running? boolean
+
+---@type table<vshard.Cluster, vshard.LastSurvey>
+local surveys = require('vshard.reload').keep('metrics', setmetatable({}, { __mode = 'k' }))
+
+---Collecting never waits for the cluster: it gives the last survey, and starts the next.
+---@param cluster vshard.Cluster
+---@return vshard.LastSurvey
+local function last_survey(cluster)
+    local last, pause = surveys[cluster] or { at = -math.huge }, 0
+    surveys[cluster] = last
+    for _, replicaset in pairs(cluster.replicasets) do
+        for _ in pairs(replicaset.instances) do
+            pause = pause + PAUSE_PER_INSTANCE
+        end
+    end
+    if not last.is_running and host.clock() > last.at + math.max(pause, SURVEY_PAUSE) then
+        last.is_running = true
+        host.spawn('vshard.survey', function()
+            local ok, status = pcall(cluster.survey, cluster, SURVEY_TIMEOUT)
+            last.status, last.at, last.is_running = ok and status or nil, host.clock(), false
+        end)
+    end
+    return last
+end
+
+---@param visit fun(status: vshard.ClusterStatus, labels: table, age: number)
+local function each_status(visit)
+    each_router(function(router)
+        local last = last_survey(router.cluster)
+        if last.status then
+            visit(last.status, { router = router.name }, host.clock() - last.at)
+        end
+    end)
+end
+
+define('cluster_buckets_to_move', 'gauge', 'Buckets that should move.', function(emit)
+    each_status(function(status, labels)
+        emit(labels, (status.rebalancer.progress or {}).buckets_left or 0)
+    end)
+end)
+
+define('cluster_status_age_seconds', 'gauge', 'Time since the last survey.', function(emit)
+    each_status(function(_, labels, age)
+        emit(labels, age)
+    end)
+end)
+
+define('alert', 'gauge', 'How many alerts of that name stand.', function(emit)
+    ---@param labels table<string, string>
+    ---@param possible table<string, any> These have a series even while they do not stand.
+    ---@param standing table[]
+    local function count(labels, possible, standing)
+        local counts = {}
+        for name in pairs(possible) do
+            counts[name] = 0
+        end
+        for _, alert in ipairs(standing) do
+            local name = alert.name or alert[1]
+            counts[name] = (counts[name] or 0) + 1
+        end
+        for name, value in pairs(counts) do
+            local all = { name = name, severity = alerts.severity(name) }
+            all.source, all.router, all.replicaset = labels.source, labels.router, labels.replicaset
+            emit(all, value)
+        end
+    end
+    local of_status = {}
+    for name, traits in pairs(native.ALERTS) do
+        of_status[name] = not traits[2] or nil
+    end
+    each_status(function(status, labels)
+        count({ source = 'cluster', router = labels.router }, of_status, status.alerts)
+    end)
+    each_router(function(router)
+        local standing = require('vshard.router.info').router(router).alerts
+        count({ source = 'router', router = router.name }, alerts.ADVICE.router, standing)
+    end)
+    local state = storage()
+    if state then
+        local labels = { source = 'storage', replicaset = state.replicaset.id }
+        count(labels, alerts.ADVICE.storage, require('vshard.storage.status.info').full().alerts)
+    end
+end)
 
 ---@param family vshard.Family
 ---@return vshard.Sample[]

@@ -4,7 +4,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use mlua::{Lua, Result, Table, UserData, UserDataMethods, UserDataRef};
+use mlua::{Lua, LuaSerdeExt, Result, Table, UserData, UserDataMethods, UserDataRef};
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 
 use super::config::Config;
@@ -82,8 +82,12 @@ impl UserData for Cluster {
         methods.add_method_mut("connect", |_, this, (replicaset, instance): (String, String)| {
             Ok(as_text(this.running().and_then(|cluster| cluster.connect(&replicaset, &instance))))
         });
-        methods.add_method_mut("survey", |_, this, timeout: f64| {
-            Ok(as_text(this.running().and_then(|cluster| cluster.survey(seconds(timeout)))))
+        methods.add_method_mut("survey", |lua, this, (timeout, query): (f64, mlua::Value)| {
+            let query = lua.from_value(query)?;
+            Ok(as_text(this.running().and_then(|cluster| match query {
+                Some(query) => cluster.top(query, seconds(timeout)),
+                None => cluster.survey(seconds(timeout)),
+            })))
         });
         methods.add_method_mut("stop", |_, this, ()| {
             this.0.iter_mut().for_each(runtime::cluster::Cluster::stop);

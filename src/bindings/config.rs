@@ -1,12 +1,14 @@
 //! A checked config, and the decisions that need nothing but one.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mlua::{Function, Lua, LuaSerdeExt, Result, UserData, UserDataMethods, UserDataRef, Value};
 
 use super::{Exports, to_lua};
 use crate::config::{self, Parsed};
-use crate::rebalancer::{plan, select};
+use crate::rebalancer::size::{BucketSize, Size, SizeList};
+use crate::rebalancer::{bytes, plan, select};
 
 pub struct Config {
     pub config: Arc<config::Config>,
@@ -62,6 +64,18 @@ impl UserData for Config {
         });
         methods.add_method("select", |lua, this, masters: Value| {
             to_lua(lua, &select::select(&this.config, &lua.from_value(masters)?))
+        });
+        // Each replicaset's list has an id, bytes, and 1 or 0 for a pin, for each of its buckets.
+        methods.add_method("plan_bytes", |lua, this, lists: BTreeMap<String, Vec<f64>>| {
+            let bucket = |flat: &[f64]| BucketSize {
+                id: flat[0] as u32,
+                is_pinned: flat[2] > 0.0,
+                size: Size { bytes: flat[1] as u64, ..Size::default() },
+            };
+            let holdings = lists.iter().map(|(id, flat)| {
+                (id.as_str().into(), SizeList(flat.chunks_exact(3).map(bucket).collect()))
+            });
+            to_lua(lua, &bytes::plan_bytes(&this.config, &holdings.collect(), |_| true))
         });
         methods.add_method("plan", |lua, this, loads: Value| {
             to_lua(lua, &plan::plan(&this.config, &lua.from_value(loads)?))

@@ -15,8 +15,11 @@ use vshard::routing::view::Trouble;
 use vshard::runtime::survey::{self, block_on};
 use vshard::status::alert::Name;
 use vshard::status::audit;
+use vshard::status::forecast::forecast;
 use vshard::status::rebalancing::State;
 use vshard::status::scene::Scene;
+use vshard::status::sizes::intent;
+use vshard::status::top::Query;
 use vshard::status::{ClusterStatus, assess};
 use vshard::text::printable;
 
@@ -148,31 +151,52 @@ pub fn status(
 
 pub fn plan(source: &Source, timeout: Duration, output: &Output) -> Result<Outcome, Failure> {
     let config = source.load(None)?.config;
-    let survey = block_on(survey::survey(&config, timeout))?;
-    let mut status = assess(&config, &survey);
-    let is_known = status.replicasets.values().all(|replicaset| replicaset.ideal.is_some());
-    let is_off = status.rebalancer.placement.replicaset.is_none();
+    let mut survey = block_on(survey::survey_with_sizes(&config, timeout, Some(timeout)))?;
+    // Under a new config, moves that were made by hand count like any other.
+    survey.answers.values_mut().flatten().for_each(|r| r.sent_by_hand = Default::default());
+    let (scene, mut status) = (Scene::new(&config, &survey), assess(&config, &survey));
+    let forecast = scene.loads().map(|loads| forecast(&scene, &intent(&scene, &loads)));
+    let is_blind = status.alerts.iter().any(|alert| alert.name == Name::SizesUnknown);
+    let forecast = forecast.filter(|_| is_blind || status.rebalancer.awaits_sizes_of.is_empty());
+    let (is_known, is_off) = (forecast.is_some(), status.rebalancer.placement.replicaset.is_none());
     // The cluster has yet to get this config, so most alerts only say that.
     status.alerts.retain(|alert| match alert.name {
-        Name::DrainBlocked => true,
+        Name::DrainBlocked | Name::SizesUnknown => true,
         Name::NoRebalancer => is_off,
         _ => !is_known,
     });
-    let counts = status.replicasets.iter().map(|(id, replicaset)| {
-        (id, json!({ "buckets": replicaset.buckets, "ideal": replicaset.ideal }))
+    status.alerts.extend(forecast.iter().flat_map(|forecast| forecast.alerts.clone()));
+    let replicasets = status.replicasets.iter().map(|(id, replicaset)| {
+        let outlook = forecast.as_ref().map(|forecast| forecast.replicasets[id].clone());
+        let mut value = json!(outlook.unwrap_or_default());
+        (value["buckets"], value["ideal"]) = (json!(replicaset.buckets), json!(replicaset.ideal));
+        (id, value)
     });
     let value = json!({
-        "replicasets": counts.collect::<BTreeMap<_, _>>(),
-        "moves": is_known.then_some(&status.rebalancer.moves),
+        "replicasets": replicasets.collect::<BTreeMap<_, _>>(),
+        "moves": forecast.as_ref().map(|forecast| &forecast.moves),
+        "bytes": forecast.as_ref().and_then(|forecast| forecast.bytes),
         "rebalancer": status.rebalancer.placement,
         "alerts": status.alerts,
     });
-    output.show(&value, |page| page.plan(&status, is_known))?;
+    output.show(&value, |page| page.plan(&status, forecast.as_ref()))?;
     Ok(match (is_known, status.alerts.is_empty()) {
         (false, _) => Outcome::NoVerdict,
         (true, true) => Outcome::Well,
         (true, false) => Outcome::Problem,
     })
+}
+
+pub fn top(
+    source: &Source,
+    query: Query,
+    timeout: Duration,
+    output: &Output,
+) -> Result<Outcome, Failure> {
+    let config = source.load(None)?.config;
+    let top = block_on(survey::top(&config, query, timeout))?;
+    output.show(&top, |page| page.top(&top))?;
+    Ok(if top.not_checked.is_empty() { Outcome::Well } else { Outcome::NoVerdict })
 }
 
 /// What `wait` waits for.
@@ -273,10 +297,11 @@ pub fn doctor(
     source: &Source,
     timeout: Duration,
     stuck_after: Duration,
+    as_gauges: bool,
     output: &Output,
 ) -> Result<Outcome, Failure> {
     let config = source.load(None)?.config;
-    let survey = block_on(survey::survey(&config, timeout.min(LOOK)))?;
+    let survey = block_on(survey::survey_with_sizes(&config, timeout.min(LOOK), None))?;
     let scene = Scene::new(&config, &survey);
     let headless = scene.shards.iter().filter(|shard| shard.master().is_none());
     let mut gaps: Vec<_> = headless
@@ -311,6 +336,9 @@ pub fn doctor(
     };
     gaps.append(&mut skipped);
     let value = json!({ "findings": audit, "alerts": alerts, "not_checked": gaps });
-    output.show(&value, |page| page.diagnosis(&config, &alerts, &gaps))?;
+    match as_gauges {
+        true => io::stdout().write_all(render::audit_gauges(&alerts).as_bytes())?,
+        false => output.show(&value, |page| page.diagnosis(&config, &alerts, &gaps))?,
+    }
     Ok(outcome)
 }

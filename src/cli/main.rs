@@ -6,10 +6,12 @@ mod file;
 mod render;
 mod switchover;
 
+use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use vshard::status::top::{By, Query};
 use vshard::storage::switchover::DEFAULT_TIMEOUT;
 
 use commands::{Failure, Goal, Outcome, Output};
@@ -64,6 +66,20 @@ enum Command {
     },
     /// Show what applying a config to the live cluster would move
     Plan(Live),
+    /// List the largest or the hottest buckets
+    Top {
+        #[command(flatten)]
+        source: Source,
+        /// What to rank them by
+        #[arg(long, value_enum, default_value = "bytes")]
+        by: By,
+        /// How many to list
+        #[arg(long, value_name = "COUNT", default_value = "10")]
+        limit: NonZeroUsize,
+        /// How long instances have to measure and to answer
+        #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+        timeout: Duration,
+    },
     /// Block until the cluster is balanced, or healthy
     Wait {
         #[command(flatten)]
@@ -100,6 +116,9 @@ enum Command {
         /// How long a bucket may stay in one step of a transfer
         #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
         stuck_after: Duration,
+        /// Print the alerts as Prometheus gauges
+        #[arg(long, conflicts_with = "json")]
+        prometheus: bool,
     },
 }
 
@@ -115,6 +134,9 @@ fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {
             commands::status(&live.source, live.timeout, watch.then_some(pace.interval), output)
         }
         Command::Plan(live) => commands::plan(&live.source, live.timeout, output),
+        Command::Top { source, by, limit, timeout } => {
+            commands::top(&source, Query { by, limit: limit.get() }, timeout, output)
+        }
         Command::Wait { source, healthy, timeout, pace } => {
             let goal = if healthy { Goal::Healthy } else { Goal::Balanced };
             commands::wait(&source, goal, timeout, pace.interval, output)
@@ -123,8 +145,8 @@ fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {
             let timeout = timeout.unwrap_or(Duration::from_secs_f64(DEFAULT_TIMEOUT));
             switchover::run(&source, &replicaset, to.as_deref(), timeout, output)
         }
-        Command::Doctor { source, timeout, stuck_after } => {
-            commands::doctor(&source, timeout, stuck_after, output)
+        Command::Doctor { source, timeout, stuck_after, prometheus } => {
+            commands::doctor(&source, timeout, stuck_after, prometheus, output)
         }
     }
 }

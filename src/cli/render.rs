@@ -1,19 +1,26 @@
 //! Lays answers out for people. All text from users and peers has been made printable already.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use console::{Alignment, Style, Term, measure_text_width, pad_str, style, truncate_str};
 use indicatif::{BinaryBytes, HumanCount, HumanDuration};
 use vshard::bucket::state::Status;
 use vshard::config::{Config, InstanceId, MasterMode, Remark};
+use vshard::rebalancer::plan::Move;
 use vshard::rebalancer::select::Placement;
+use vshard::rebalancer::size::Memory;
 use vshard::routing::view::TroubleKind;
-use vshard::status::alert::{Alert, Severity, counted, list};
+use vshard::status::alert::{Alert, Name, Severity, counted, list};
+use vshard::status::forecast::Forecast;
 use vshard::status::rebalancing::{Progress, State};
+use vshard::status::top::Top;
 use vshard::status::{ClusterStatus, Health, InstanceStatus, ReplicasetStatus, Role};
-use vshard::text::printable;
+use vshard::text::{bytes, printable};
 
 const BAR_CELLS: u64 = 30;
+/// In a narrower terminal, a status leaves out bytes and memory.
+const COLUMNS_FOR_SIZES: usize = 76;
 
 pub struct Page {
     /// Absent where the output goes to a program, which is better off with whole lines.
@@ -23,6 +30,39 @@ pub struct Page {
 
 fn number(count: Option<u32>) -> String {
     count.map_or("?".to_owned(), |count| count.to_string())
+}
+
+fn size(count: Option<u64>) -> String {
+    count.map(bytes).unwrap_or_default()
+}
+
+fn fullness(memory: Option<Memory>) -> String {
+    let text = |memory: Memory| match (memory.room(), format!("{}%", memory.percent())) {
+        (0, text) => style(text).red().to_string(),
+        (_, text) => text,
+    };
+    memory.map(text).unwrap_or_default()
+}
+
+fn why_unknown(status: &ClusterStatus) -> String {
+    match &status.rebalancer.awaits_sizes_of[..] {
+        [] => "not every bucket is accounted for".to_owned(),
+        ids => format!("the buckets of {} have not all been measured yet", list(ids)),
+    }
+}
+
+/// The doctor's alerts in Prometheus's text format, as lua/vshard/metrics.lua gives the others.
+pub fn audit_gauges(alerts: &[Alert]) -> String {
+    let lines = Name::ALL.iter().filter(|name| name.is_of_audit()).map(|name| {
+        let count = alerts.iter().filter(|alert| alert.name == *name).count();
+        let severity = name.severity();
+        format!(
+            "vshard_alert{{name=\"{name}\",severity=\"{severity}\",source=\"doctor\"}} {count}\n"
+        )
+    });
+    let head =
+        "# HELP vshard_alert How many alerts of that name stand.\n# TYPE vshard_alert gauge\n";
+    std::iter::once(head.to_owned()).chain(lines).collect()
 }
 
 fn replicaset_state(replicaset: &ReplicasetStatus) -> String {
@@ -79,7 +119,7 @@ pub fn waiting_for(status: &ClusterStatus) -> String {
         (_, _, State::Moving) => "finishing transfers and clearing what was sent".to_owned(),
         _ => match status.alerts.first() {
             Some(alert) => format!("unknown: {}", alert.message),
-            None => "unknown: not every bucket is accounted for".to_owned(),
+            None => format!("unknown: {}", why_unknown(status)),
         },
     }
 }
@@ -110,23 +150,26 @@ impl Page {
         self.lines.extend(textwrap::wrap(text, options).into_iter().map(String::from));
     }
 
-    /// Names give way to a narrow terminal first. Columns in `numeric` align to the right.
+    /// Names give way to a narrow terminal first, and a column with nothing in it is left out.
+    /// Columns in `numeric` align to the right.
     fn table<const N: usize>(
         &mut self,
         head: [&str; N],
-        numeric: [usize; 2],
+        numeric: Range<usize>,
         rows: &[[String; N]],
     ) {
+        let is_shown: [bool; N] =
+            std::array::from_fn(|i| rows.iter().any(|row| !row[i].is_empty()));
         let head = head.map(|title| style(title).bold().to_string());
         let rows = || std::iter::once(&head).chain(rows);
         let mut widths: [usize; N] = std::array::from_fn(|i| {
             rows().map(|row| measure_text_width(&row[i])).max().unwrap_or_default()
         });
         let room = self.width.unwrap_or(usize::MAX);
-        let middle: usize = widths[1..N - 1].iter().map(|width| width + 2).sum();
+        let middle: usize = (1..N - 1).filter(|&i| is_shown[i]).map(|i| widths[i] + 2).sum();
         widths[0] = widths[0].min(room.saturating_sub(middle + 2 + widths[N - 1].min(16)).max(12));
         for row in rows() {
-            let cells = row.iter().enumerate().map(|(i, cell)| {
+            let cells = row.iter().enumerate().filter(|(i, _)| is_shown[*i]).map(|(i, cell)| {
                 let alignment =
                     if numeric.contains(&i) { Alignment::Right } else { Alignment::Left };
                 let is_cut = measure_text_width(cell) > widths[i];
@@ -216,14 +259,18 @@ impl Page {
 
     pub fn status(&mut self, status: &ClusterStatus) {
         let rebalancer = &status.rebalancer;
-        let mut rows = Vec::new();
+        let is_wide = self.width.is_none_or(|width| width >= COLUMNS_FOR_SIZES);
+        let (mut rows, blank) = (Vec::new(), String::new);
         for (id, replicaset) in &status.replicasets {
-            let (buckets, ideal) = (number(replicaset.buckets), number(replicaset.ideal));
+            let ideal_bytes = replicaset.ideal_bytes.filter(|_| is_wide);
             rows.push([
                 id.to_string(),
-                String::new(),
-                buckets,
-                ideal,
+                blank(),
+                number(replicaset.buckets),
+                if ideal_bytes.is_some() { blank() } else { number(replicaset.ideal) },
+                size(replicaset.bytes.filter(|_| is_wide)),
+                size(ideal_bytes),
+                fullness(replicaset.memory.filter(|_| is_wide)),
                 replicaset_state(replicaset),
             ]);
             for (id, instance) in &replicaset.instances {
@@ -234,15 +281,30 @@ impl Page {
                 };
                 let state = instance_state(instance, rebalancer.running_on.contains(id));
                 let name = format!("  {}", instance.name);
-                rows.push([name, role.to_owned(), String::new(), String::new(), state]);
+                let memory = fullness(instance.memory.filter(|_| is_wide));
+                rows.push([
+                    name,
+                    role.to_owned(),
+                    blank(),
+                    blank(),
+                    blank(),
+                    blank(),
+                    memory,
+                    state,
+                ]);
             }
         }
-        self.table(["REPLICASET", "ROLE", "BUCKETS", "IDEAL", "STATE"], [2, 3], &rows);
+        let head = ["REPLICASET", "ROLE", "BUCKETS", "IDEAL", "BYTES", "IDEAL", "MEMORY", "STATE"];
+        self.table(head, 2..7, &rows);
         self.gap();
         self.rebalancer(status);
         match (rebalancer.state, &rebalancer.progress) {
+            (State::Balanced, _) if rebalancer.keeps_manual_moves => self.text(
+                "Balanced, but for buckets that were sent by hand. \
+                 vshard.storage.rebalancer_wakeup() on the rebalancer evens those out.",
+            ),
             (State::Balanced, _) => self.text(style("Balanced.").green().to_string()),
-            (State::Unknown, _) => self.text("Balance unknown: not every bucket is accounted for."),
+            (State::Unknown, _) => self.text(format!("Balance unknown: {}.", why_unknown(status))),
             (State::Moving, Some(progress)) => self.progress(progress),
             (State::Moving, None) => self.text(format!("Moving: {}", waiting_for(status))),
             (State::Blocked, Some(progress)) => self.text(format!("Blocked: {}", amount(progress))),
@@ -257,28 +319,70 @@ impl Page {
         self.alerts(&status.alerts);
     }
 
-    pub fn plan(&mut self, status: &ClusterStatus, is_known: bool) {
+    pub fn plan(&mut self, status: &ClusterStatus, forecast: Option<&Forecast>) {
         let rows = status.replicasets.iter().map(|(id, replicaset)| {
-            let note = if replicaset.buckets.is_none() { "no answer" } else { "" };
-            [id.to_string(), number(replicaset.buckets), number(replicaset.ideal), note.to_owned()]
+            let outlook = forecast.map(|f| f.replicasets[id].clone()).unwrap_or_default();
+            let note = match (replicaset.buckets, outlook.fits) {
+                (None, _) => style("no answer"),
+                (_, Some(true)) => style("fits").green(),
+                (_, Some(false)) => style("does not fit").red(),
+                (_, None) => style("fit unknown"),
+            };
+            [
+                id.to_string(),
+                number(replicaset.buckets),
+                number(replicaset.ideal),
+                size(outlook.bytes),
+                size(outlook.bytes_after),
+                fullness(outlook.memory_after),
+                note.to_string(),
+            ]
         });
-        self.table(["REPLICASET", "BUCKETS", "IDEAL", ""], [1, 2], &rows.collect::<Vec<_>>());
+        let head = ["REPLICASET", "BUCKETS", "IDEAL", "BYTES", "AFTER", "MEMORY AFTER", ""];
+        self.table(head, 1..6, &rows.collect::<Vec<_>>());
         self.gap();
-        let moves = &status.rebalancer.moves;
-        let total: u32 = moves.iter().map(|step| step.count).sum();
+        let aside =
+            |count: Option<u64>| count.map(|n| format!(" ({})", bytes(n))).unwrap_or_default();
+        let total: u32 = status.rebalancer.moves.iter().map(|step| step.count).sum();
         let is_ideal =
             status.replicasets.values().all(|r| r.buckets.unwrap_or(0) == r.ideal.unwrap_or(0));
-        self.text(match total {
-            _ if !is_known => "No plan: not every bucket is accounted for.".to_owned(),
-            0 if is_ideal => "Nothing would move.".to_owned(),
-            0 => "Nothing would move: the disbalance is within the threshold.".to_owned(),
-            _ => format!("{} would move:", counted(total, "bucket")),
+        self.text(match (forecast, total) {
+            (None, _) => format!("No plan: {}.", why_unknown(status)),
+            (_, 0) if is_ideal => "Nothing would move.".to_owned(),
+            (_, 0) => "Nothing would move: the disbalance is within the threshold.".to_owned(),
+            (Some(all), _) => {
+                format!("{} would move{}:", counted(total, "bucket"), aside(all.bytes))
+            }
         });
-        for step in moves {
-            self.paragraph("  ", &format!("{} from {} to {}", step.count, step.from, step.to));
+        for step in forecast.iter().flat_map(|forecast| &forecast.moves) {
+            let Move { from, to, count } = &step.route;
+            self.paragraph("  ", &format!("{count} from {from} to {to}{}", aside(step.bytes)));
         }
         self.rebalancer(status);
         self.alerts(&status.alerts);
+    }
+
+    pub fn top(&mut self, top: &Top) {
+        let rows = top.buckets.iter().map(|entry| {
+            [
+                entry.replicaset.to_string(),
+                entry.id.to_string(),
+                entry.rows.map_or("?".to_owned(), |rows| rows.to_string()),
+                entry.bytes.map_or("?".to_owned(), bytes),
+                format!("{:.1}", entry.reads),
+                format!("{:.1}", entry.writes),
+            ]
+        });
+        let head = ["REPLICASET", "BUCKET", "ROWS", "BYTES", "READS/S", "WRITES/S"];
+        match top.buckets.is_empty() {
+            true => self.text("No buckets."),
+            false => self.table(head, 1..6, &rows.collect::<Vec<_>>()),
+        }
+        if let Some(age) = top.buckets.iter().filter_map(|entry| entry.age).reduce(f64::max) {
+            self.gap();
+            self.text(format!("Sizes were counted within the last {} s.", age.ceil().max(1.0)));
+        }
+        self.gaps(&top.not_checked);
     }
 
     pub fn diagnosis(&mut self, config: &Config, alerts: &[Alert], gaps: &[String]) {

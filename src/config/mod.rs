@@ -65,6 +65,7 @@ pub struct Config {
     pub bucket_count: u32,
     pub shard_index: ShardIndex,
     pub rebalancer_mode: RebalancerMode,
+    pub rebalancer_balance_by: BalanceBy,
     pub rebalancer_disbalance_threshold: f64,
     pub rebalancer_max_sending: u32,
     pub rebalancer_max_receiving: u32,
@@ -160,6 +161,14 @@ pub enum RebalancerMode {
     Auto,
     Manual,
     Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BalanceBy {
+    #[default]
+    Buckets,
+    Bytes,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

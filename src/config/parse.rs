@@ -86,6 +86,7 @@ pub(super) fn read_root(root: &mut Table) -> Parsed {
         shard_index: (root.get("shard_index", &SHARD_INDEX))
             .unwrap_or_else(|| ShardIndex::Name("bucket_id".to_owned())),
         rebalancer_mode: choice(root, "rebalancer_mode", "'auto', 'manual' or 'off'"),
+        rebalancer_balance_by: choice(root, "rebalancer_balance_by", "'buckets' or 'bytes'"),
         rebalancer_disbalance_threshold: (root
             .get("rebalancer_disbalance_threshold", &NON_NEGATIVE))
         .unwrap_or(1.0),

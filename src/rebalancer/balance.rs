@@ -18,6 +18,23 @@ pub struct Load {
 pub type Loads = BTreeMap<ReplicasetId, Load>;
 pub type Counts = BTreeMap<ReplicasetId, u32>;
 
+/// The loads after moves, each of which is a source, a destination and a count.
+pub fn shifted<'a>(
+    loads: &Loads,
+    moves: impl Iterator<Item = (&'a ReplicasetId, &'a ReplicasetId, u32)>,
+) -> Loads {
+    let mut gains = BTreeMap::<_, i64>::new();
+    for (from, to, count) in moves.filter(|m| loads.contains_key(m.0) && loads.contains_key(m.1)) {
+        *gains.entry(from).or_default() -= i64::from(count);
+        *gains.entry(to).or_default() += i64::from(count);
+    }
+    let after = |id, load: &Load| {
+        let buckets = i64::from(load.buckets) + gains.get(id).unwrap_or(&0);
+        Load { buckets: buckets.try_into().unwrap_or(0), ..*load }
+    };
+    loads.iter().map(|(id, load)| (id.clone(), after(id, load))).collect()
+}
+
 /// The counts closest to the weights that leave pinned buckets and locked replicasets alone.
 /// A replicaset that `loads` omits is empty.
 pub fn ideal_counts(config: &Config, loads: &Loads) -> Counts {
@@ -37,9 +54,35 @@ pub fn ideal_counts(config: &Config, loads: &Loads) -> Counts {
 
 /// The counts of a new cluster. A lock keeps buckets from moving, not from being created.
 pub fn initial_counts(config: &Config) -> Counts {
-    let shares = config.sharding.iter();
+    by_weight(config, config.bucket_count.into(), |_| true)
+}
+
+/// Divides buckets among some replicasets, whatever those hold.
+pub fn by_weight(config: &Config, total: u64, is_in: impl Fn(&ReplicasetId) -> bool) -> Counts {
+    let shares = config.sharding.iter().filter(|(id, _)| is_in(id));
     let shares = shares.map(|(id, r)| Share { id, weight: r.weight, load: Load::default() });
-    divide(config.bucket_count.into(), shares.collect())
+    divide(total, shares.collect())
+}
+
+/// What a unit of weight gets of a total, given each one's weight and the least that it holds.
+/// Whoever must hold more than its share keeps just that, which lowers the others' shares.
+pub fn level(mut total: f64, mut shares: Vec<(f64, f64)>) -> f64 {
+    let crowding = |&(weight, least): &(f64, f64)| match weight {
+        0.0 => f64::INFINITY,
+        weight => least / weight,
+    };
+    shares.sort_by(|a, b| crowding(a).total_cmp(&crowding(b)));
+    let mut weight_up_to = Vec::with_capacity(shares.len());
+    for (weight, _) in &shares {
+        weight_up_to.push(weight_up_to.last().unwrap_or(&0.0) + weight);
+    }
+    while let [_, .., last] = &shares[..]
+        && crowding(last) > total / weight_up_to[shares.len() - 1]
+    {
+        total -= last.1;
+        shares.pop();
+    }
+    total / weight_up_to[shares.len() - 1]
 }
 
 struct Share<'a> {
@@ -63,28 +106,16 @@ fn divide(mut total: u64, mut shares: Vec<Share>) -> Counts {
         share.load.pinned = share.load.pinned.min(share.load.buckets);
     }
 
-    // Whoever has more pins than its share keeps just those, which lowers the others' shares.
-    let crowding = |share: &Share| match share.weight {
-        0.0 => f64::INFINITY,
-        weight => f64::from(share.load.pinned) / weight,
-    };
-    shares.sort_by(|a, b| crowding(a).total_cmp(&crowding(b)));
-    let mut weight_up_to = Vec::with_capacity(shares.len());
-    for share in &shares {
-        weight_up_to.push(weight_up_to.last().unwrap_or(&0.0) + share.weight);
-    }
-    while let [_, .., last] = &shares[..]
-        && crowding(last) > total as f64 / weight_up_to[shares.len() - 1]
-    {
-        counts.insert(last.id.clone(), last.load.pinned);
-        total -= u64::from(last.load.pinned);
-        shares.pop();
-    }
-
-    let per_weight = total as f64 / weight_up_to[shares.len() - 1];
+    let pins = shares.iter().map(|share| (share.weight, f64::from(share.load.pinned)));
+    let per_weight = level(total as f64, pins.collect());
     let mut rounded = Vec::new();
     for share in &shares {
         let exact = share.weight * per_weight;
+        if share.weight == 0.0 || exact < f64::from(share.load.pinned) {
+            counts.insert(share.id.clone(), share.load.pinned);
+            total = total.saturating_sub(share.load.pinned.into());
+            continue;
+        }
         let floor = ((exact + EPSILON) as u32).max(share.load.pinned);
         let fraction = exact - f64::from(floor);
         // Rounding up a replicaset that holds the extra bucket already saves a move.

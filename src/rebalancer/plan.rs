@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::balance::{Counts, Loads, ideal_counts};
+use super::balance::{Counts, Loads, by_weight, ideal_counts};
 use crate::config::{Config, ReplicasetId};
 use crate::limits;
 
@@ -22,6 +22,41 @@ pub struct Plan {
     pub moves: Vec<Move>,
 }
 
+impl Plan {
+    /// For moves that do not aim at any counts: the ideal is what they leave.
+    pub fn of_moves(config: &Config, loads: &Loads, moves: Vec<Move>) -> Self {
+        let held = |id| loads.get(id).map_or(0, |load| load.buckets);
+        let mut ideal: Counts = config.sharding.keys().map(|id| (id.clone(), held(id))).collect();
+        for Move { from, to, count } in &moves {
+            ideal.entry(from.clone()).and_modify(|held| *held = held.saturating_sub(*count));
+            ideal.entry(to.clone()).and_modify(|held| *held = held.saturating_add(*count));
+        }
+        let gaps = ideal.iter().map(|(id, &wanted)| distance(held(id), wanted));
+        Self { disbalance: gaps.fold(0.0, f64::max), ideal, moves }
+    }
+}
+
+fn distance(held: u32, wanted: u32) -> f64 {
+    match held.abs_diff(wanted) {
+        0 => 0.0,
+        gap => f64::from(gap) * 100.0 / f64::from(wanted),
+    }
+}
+
+/// Pairs what some have to give with what others are to take.
+fn pair(mut givers: Vec<(&ReplicasetId, u32)>, mut takers: Vec<(&ReplicasetId, u32)>) -> Vec<Move> {
+    let (mut moves, mut giver, mut taker) = (Vec::new(), 0, 0);
+    while let (Some(from), Some(to)) = (givers.get_mut(giver), takers.get_mut(taker)) {
+        let count = from.1.min(to.1);
+        moves.push(Move { from: from.0.clone(), to: to.0.clone(), count });
+        from.1 -= count;
+        to.1 -= count;
+        giver += usize::from(from.1 == 0);
+        taker += usize::from(to.1 == 0);
+    }
+    moves
+}
+
 pub fn plan(config: &Config, loads: &Loads) -> Plan {
     plan_among(config, loads, |_| true)
 }
@@ -35,23 +70,33 @@ pub fn plan_among(config: &Config, loads: &Loads, is_free: impl Fn(&ReplicasetId
         let held = loads.get(id).map_or(0, |load| load.buckets);
         let gap = held.abs_diff(wanted);
         if gap > 0 {
-            disbalance = disbalance.max(f64::from(gap) * 100.0 / f64::from(wanted));
+            disbalance = disbalance.max(distance(held, wanted));
             if held > wanted { &mut givers } else { &mut takers }.push((id, gap));
         }
     }
-    let mut moves = Vec::new();
-    if disbalance > config.rebalancer_disbalance_threshold {
-        let (mut giver, mut taker) = (0, 0);
-        while let (Some(from), Some(to)) = (givers.get_mut(giver), takers.get_mut(taker)) {
-            let count = from.1.min(to.1);
-            moves.push(Move { from: from.0.clone(), to: to.0.clone(), count });
-            from.1 -= count;
-            to.1 -= count;
-            giver += usize::from(from.1 == 0);
-            taker += usize::from(to.1 == 0);
-        }
-    }
+    let is_due = disbalance > config.rebalancer_disbalance_threshold;
+    let moves = if is_due { pair(givers, takers) } else { Vec::new() };
     Plan { ideal, disbalance, moves }
+}
+
+/// How a report begins that `plan_drains` is all that can be done.
+pub const DRAINS_ONLY: &str = "only drains go on";
+
+/// Empties the replicasets of weight 0, and moves nothing else. The others share those buckets by
+/// their weights: one that has few may have the large ones.
+pub fn plan_drains(
+    config: &Config,
+    loads: &Loads,
+    is_free: impl Fn(&ReplicasetId) -> bool,
+) -> Plan {
+    let is_open =
+        |id: &ReplicasetId| config.sharding.get(id).is_some_and(|r| !r.lock) && is_free(id);
+    let drained = loads.iter().filter(|(id, _)| is_open(id) && config.sharding[*id].weight == 0.0);
+    let movable = drained.map(|(id, load)| (id, load.buckets.saturating_sub(load.pinned)));
+    let givers: Vec<_> = movable.filter(|(_, count)| *count > 0).collect();
+    let shares = by_weight(config, givers.iter().map(|(_, n)| u64::from(*n)).sum(), is_open);
+    let takers = shares.iter().map(|(id, count)| (id, *count)).filter(|(_, count)| *count > 0);
+    Plan::of_moves(config, loads, pair(givers, takers.collect()))
 }
 
 /// Whether one more bucket may join a batch, given the sizes that the batch would then have.

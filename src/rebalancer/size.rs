@@ -18,6 +18,16 @@ pub struct Size {
     pub memory: u64,
 }
 
+impl Size {
+    pub fn plus(self, more: Self) -> Self {
+        Self {
+            rows: self.rows.saturating_add(more.rows),
+            bytes: self.bytes.saturating_add(more.bytes),
+            memory: self.memory.saturating_add(more.memory),
+        }
+    }
+}
+
 /// Memtx's memory on one instance, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {

@@ -10,12 +10,13 @@ use std::time::Duration;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::client::{Client, within};
-use super::mailbox::{Mailbox, News, Opened};
+use super::mailbox::{Mailbox, News, Opened, Verdict};
 use super::monitor::connect_timeout;
 use super::replicaset::{Controls, Spec, Watch};
-use super::survey::survey;
+use super::survey::{survey, top};
 use crate::config::{Config, Endpoint, ReplicasetId};
 use crate::routing::view::ReplicasetView;
+use crate::status::top::Query;
 
 struct Running {
     spec: Spec,
@@ -28,6 +29,7 @@ struct Running {
 enum Errand {
     Connect(Endpoint),
     Survey(Duration),
+    Top(Query, Duration),
 }
 
 pub struct Cluster {
@@ -187,6 +189,11 @@ impl Cluster {
         self.take_on(Errand::Survey(timeout))
     }
 
+    /// The same for a ranking of the buckets.
+    pub fn top(&mut self, query: Query, timeout: Duration) -> io::Result<u64> {
+        self.take_on(Errand::Top(query, timeout))
+    }
+
     fn take_on(&mut self, errand: Errand) -> io::Result<u64> {
         self.survive_fork()?;
         self.last_serial += 1;
@@ -211,7 +218,11 @@ impl Cluster {
                 }
                 Errand::Survey(timeout) => {
                     let survey = survey(&config, timeout).await;
-                    mailbox.post_status(ticket, crate::status::assess(&config, &survey));
+                    let status = crate::status::assess(&config, &survey);
+                    mailbox.post_status(ticket, Verdict::Status(Box::new(status)));
+                }
+                Errand::Top(query, timeout) => {
+                    mailbox.post_status(ticket, Verdict::Top(top(&config, query, timeout).await));
                 }
             }
         };

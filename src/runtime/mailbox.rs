@@ -11,12 +11,21 @@ use super::socket::Socket;
 use crate::config::ReplicasetId;
 use crate::routing::view::{ReplicasetView, Trouble};
 use crate::status::ClusterStatus;
+use crate::status::top::Top;
 
 /// A connection that the host asked for, ready for calls.
 pub struct Opened {
     pub socket: Socket,
     pub has_watchers: bool,
     pub takes_tuples: bool,
+}
+
+/// What came of asking every instance.
+#[derive(serde::Serialize)]
+#[serde(untagged)]
+pub enum Verdict {
+    Status(Box<ClusterStatus>),
+    Top(Top),
 }
 
 #[derive(Default)]
@@ -26,7 +35,7 @@ pub struct News {
     /// By the ticket that the host got when it asked.
     pub connections: Vec<(u64, Result<Opened, Trouble>)>,
     /// By ticket too.
-    pub statuses: Vec<(u64, ClusterStatus)>,
+    pub statuses: Vec<(u64, Verdict)>,
     /// Tasks that panicked and were started again.
     pub crashes: Vec<String>,
 }
@@ -94,7 +103,7 @@ impl Mailbox {
         });
     }
 
-    pub fn post_status(&self, ticket: u64, status: ClusterStatus) {
+    pub fn post_status(&self, ticket: u64, status: Verdict) {
         self.post(|contents| {
             contents.news.statuses.push((ticket, status));
             true

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rmpv::Value;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 
 use super::client::{Client, SERVICE, check_name, within};
@@ -15,16 +16,22 @@ use super::lock;
 use super::monitor::{Info, info_args};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
-use crate::config::{Config, Endpoint, InstanceId, ReplicasetId};
+use crate::config::{BalanceBy, Config, Endpoint, InstanceId, ReplicasetId};
+use crate::rebalancer::size::{Memory, SizeReport};
 use crate::routing::view::{Trouble, TroubleKind};
 use crate::status::alert::NAMED;
 use crate::status::audit::{Entry, Ledger, StrayRows};
 use crate::status::outline::Outline;
 use crate::status::report::{Buckets, Report, Survey};
 use crate::status::scene::Scene;
+use crate::status::top::{Query, Top, Usage, rank};
 
 /// Connections open at a time: a quarter of the usual limit on descriptors.
 const AT_ONCE: usize = 256;
+/// A status waits this long for sizes that are being measured.
+const SIZES_WAIT: Duration = Duration::from_millis(500);
+/// A master watches this long for writes that take no reference to their bucket.
+const WATCH_TIME: Duration = Duration::from_secs(1);
 
 /// Runs a survey to its end, for a caller that may block.
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
@@ -79,17 +86,69 @@ fn unless_declined<T>(answer: Result<T, Trouble>) -> Result<Option<T>, Trouble> 
     }
 }
 
-pub async fn survey(config: &Config, timeout: Duration) -> Survey {
+/// One of the questions that only this release answers. The error completes "it ...".
+async fn ask_if_able<T: DeserializeOwned>(
+    client: &mut Client,
+    info: &Info,
+    args: Vec<Value>,
+) -> Result<Result<T, String>, Trouble> {
+    if info.extended.is_none() {
+        return Ok(Err("runs tarantool/vshard".to_owned()));
+    }
+    Ok(match client.call(SERVICE, args).await {
+        Ok(answer) => Ok(answer),
+        Err(trouble) if trouble.kind != TroubleKind::Disabled => return Err(trouble),
+        Err(_)
+            if unless_declined(client.call::<Memory>(SERVICE, vec!["memory".into()]).await)?
+                .is_none() =>
+        {
+            Err("runs an earlier release".to_owned())
+        }
+        Err(trouble) => Err(trouble.text.replacen("does not take calls", "failed", 1)),
+    })
+}
+
+/// `None` from a replica. A master waits for so long at most until it has measured its buckets.
+async fn sizes(
+    client: &mut Client,
+    info: &Info,
+    wait: Duration,
+) -> Result<Option<Result<SizeReport, String>>, Trouble> {
+    let args = vec!["bucket_sizes".into(), wait.as_secs_f64().into()];
+    Ok(if info.is_master { Some(ask_if_able(client, info, args).await?) } else { None })
+}
+
+fn instances(config: &Config) -> Vec<(InstanceId, Endpoint)> {
     let instances = config.sharding.values().flat_map(|replicaset| &replicaset.instances);
-    let targets = instances.map(|(id, i)| (id.clone(), i.endpoint.clone())).collect();
+    instances.map(|(id, instance)| (id.clone(), instance.endpoint.clone())).collect()
+}
+
+/// Asks for the sizes of buckets only if the balance is by them.
+pub async fn survey(config: &Config, timeout: Duration) -> Survey {
+    let is_by_bytes = config.rebalancer_balance_by == BalanceBy::Bytes;
+    survey_with_sizes(config, timeout, is_by_bytes.then_some(SIZES_WAIT)).await
+}
+
+/// Masters get `sizes_wait`, and no more than half of their time, to measure their buckets.
+pub async fn survey_with_sizes(
+    config: &Config,
+    timeout: Duration,
+    sizes_wait: Option<Duration>,
+) -> Survey {
+    let targets = instances(config);
     let (own, started) = (Outline::of(config), Instant::now());
     let outlines = Arc::new(Mutex::new(BTreeMap::from([(own.digest(), own)])));
     let answers: BTreeMap<InstanceId, _> = ask_each(targets, timeout, |endpoint, share| {
         let outlines = outlines.clone();
         async move {
             let (mut client, info) = greet(&endpoint).await?;
+            let sizes = match sizes_wait {
+                Some(wait) => sizes(&mut client, &info, wait.min(share / 2)).await?,
+                None => None,
+            };
             let Some(extended) = &info.extended else {
-                return upstream_report(&mut client, info.is_master, share).await;
+                let report = upstream_report(&mut client, info.is_master, share).await?;
+                return Ok(Report { sizes, ..report });
             };
             let mut report: Report = client.call(SERVICE, report_args("state", Value::Nil)).await?;
             (report.term, report.lag) = (extended.term, info.lag());
@@ -102,12 +161,23 @@ pub async fn survey(config: &Config, timeout: Duration) -> Survey {
                 report.config_digest = Some(digest.clone());
                 lock(&outlines).insert(digest, outline);
             }
-            Ok(report)
+            Ok(Report { sizes, ..report })
         }
     })
     .await;
     let outlines = std::mem::take(&mut *lock(&outlines));
     Survey { answers, outlines, seconds: started.elapsed().as_secs_f64() }
+}
+
+/// The largest or the hottest buckets.
+pub async fn top(config: &Config, query: Query, timeout: Duration) -> Top {
+    let ask = |endpoint, share: Duration| async move {
+        let (mut client, info) = greet(&endpoint).await?;
+        let watch = WATCH_TIME.min(share / 4).as_secs_f64();
+        let traffic = ask_if_able(&mut client, &info, report_args("traffic", watch.into())).await?;
+        Ok(Usage { traffic, sizes: sizes(&mut client, &info, share / 2).await? })
+    };
+    rank(config, &ask_each(instances(config), timeout, ask).await, query)
 }
 
 async fn upstream_report(

@@ -6,9 +6,21 @@ use serde::Serialize;
 
 use crate::config::{InstanceId, ReplicasetId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub enum Name {
+macro_rules! names {
+    ($($name:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+        #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+        pub enum Name {
+            $($name,)*
+        }
+
+        impl Name {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+        }
+    };
+}
+
+names! {
     // Causes come before their effects, and alerts are listed in this order.
     AuthenticationFailed,
     IdentityMismatch,
@@ -23,11 +35,15 @@ pub enum Name {
     MasterNotSynced,
     NotBootstrapped,
     WrongBucketTotal,
+    LowMemory,
     NoRebalancer,
     MultipleRebalancers,
+    SizesUnknown,
+    NoRoom,
     RebalancingBlocked,
     DrainBlocked,
     BucketGcError,
+    // Those of an audit come last.
     DoubledBuckets,
     LostBuckets,
     StuckTransfer,
@@ -59,16 +75,33 @@ impl Display for Name {
     }
 }
 
-impl Alert {
-    pub fn new(name: Name, message: impl Into<String>, advice: impl Into<String>) -> Self {
+impl Display for Severity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Name {
+    pub fn severity(self) -> Severity {
         use Name::*;
-        let severity = match name {
+        match self {
             MissingMaster | MultipleMasters | NotBootstrapped | WrongBucketTotal
             | InstancesDiverged | UnreplicatedWrites | DoubledBuckets | LostBuckets => {
                 Severity::Critical
             }
             _ => Severity::Warning,
-        };
+        }
+    }
+
+    /// It takes `vshard doctor` to find, and is never in a status.
+    pub fn is_of_audit(self) -> bool {
+        self >= Self::DoubledBuckets
+    }
+}
+
+impl Alert {
+    pub fn new(name: Name, message: impl Into<String>, advice: impl Into<String>) -> Self {
+        let severity = name.severity();
         let (message, advice) = (message.into(), advice.into());
         Self { name, severity, message, advice, replicaset: None, instances: Vec::new() }
     }

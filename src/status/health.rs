@@ -12,8 +12,8 @@ pub fn alerts(scene: &Scene) -> Vec<Alert> {
     let mut alerts = troubles(scene);
     alerts.extend(drift(scene));
     for shard in &scene.shards {
-        let found = [mastership(shard), replication(scene, shard), catch_up(shard)];
-        let found = found.into_iter().flatten().chain(super::succession::alerts(shard));
+        let found = [mastership(shard), catch_up(shard)].into_iter().flatten();
+        let found = found.chain(replication(scene, shard)).chain(super::succession::alerts(shard));
         alerts.extend(found.map(|alert| alert.at(shard.id)));
     }
     alerts.extend(bucket_total(scene));
@@ -45,7 +45,12 @@ fn troubles(scene: &Scene) -> Vec<Alert> {
             TroubleKind::Protocol => {
                 (Name::UnreachableInstance, "Check that the uri is Tarantool's binary port.")
             }
-            TroubleKind::Unreachable | TroubleKind::Silent => (
+            TroubleKind::Silent => (
+                Name::UnreachableInstance,
+                "It may be frozen, busy with one long call, or cut off: check the process and \
+                 the network. If an instance is gone for good, remove it from the config.",
+            ),
+            TroubleKind::Unreachable => (
                 Name::UnreachableInstance,
                 "Check the process and the network. \
                  If an instance is gone for good, remove it from the config.",
@@ -174,23 +179,47 @@ pub fn is_behind(scene: &Scene, shard: &Shard, member: &Member) -> bool {
     !report.is_master && (is_late || master.stalled_replicas.contains(member.id))
 }
 
-fn replication(scene: &Scene, shard: &Shard) -> Option<Alert> {
-    let behind: Vec<_> = shard.members.iter().filter(|m| is_behind(scene, shard, m)).collect();
-    let master = &shard.master().filter(|_| !behind.is_empty())?.label;
-    let message = format!(
-        "replication from {master} to {} has stopped or is far behind",
-        labels(behind.iter().copied())
-    );
-    let advice = "Read box.info.replication on the replica; its upstream says why.";
-    Some(Alert::new(Name::BrokenReplication, message, advice).about(behind.iter().map(|m| m.id)))
+fn replication(scene: &Scene, shard: &Shard) -> Vec<Alert> {
+    let Some((master, report)) = shard.master().zip(shard.master_report()) else {
+        return Vec::new();
+    };
+    let has_stopped = |member: &&Member| {
+        let follows_none = member.report().and_then(|r| r.lag).is_some_and(f64::is_infinite);
+        follows_none || report.stalled_replicas.contains(member.id)
+    };
+    let behind = shard.members.iter().filter(|member| is_behind(scene, shard, member));
+    let (stopped, late): (Vec<_>, Vec<_>) = behind.partition(has_stopped);
+    let limit = scene.config.failover.replica_lag_limit;
+    let cases = [
+        (
+            stopped,
+            "has stopped".to_owned(),
+            "Read box.info.replication on the replica; its upstream says why.",
+        ),
+        (
+            late,
+            format!("is more than {limit} s behind"),
+            "Check the replica's load, disk and clock, and the network. It is still following.",
+        ),
+    ];
+    let alerts =
+        cases.into_iter().filter(|case| !case.0.is_empty()).map(|(members, how, advice)| {
+            let replicas = labels(members.iter().copied());
+            let message = format!("replication from {} to {replicas} {how}", master.label);
+            Alert::new(Name::BrokenReplication, message, advice).about(members.iter().map(|m| m.id))
+        });
+    alerts.collect()
 }
 
 fn catch_up(shard: &Shard) -> Option<Alert> {
-    let awaited = shard.master_report()?.waits_for.as_ref()?;
-    let (master, awaited) = (&shard.master()?.label, shard.label_of(awaited));
+    let id = shard.master_report()?.waits_for.as_ref()?;
+    let (master, awaited) = (&shard.master()?.label, shard.label_of(id));
     let message =
         format!("the new master {master} moves no bucket until it has caught up with {awaited}");
-    let advice = format!("Start {awaited}. If it is gone for good, remove it from the config.");
+    let advice = match shard.member(id).and_then(Member::report) {
+        Some(_) => format!("{awaited} runs: box.info.replication on {master} says what is amiss."),
+        None => format!("Start {awaited}. If it is gone for good, remove it from the config."),
+    };
     Some(Alert::new(Name::MasterNotSynced, message, advice))
 }
 

@@ -3,12 +3,15 @@
 
 pub mod alert;
 pub mod audit;
+pub mod forecast;
 mod health;
 pub mod outline;
 pub mod rebalancing;
 pub mod report;
 pub mod scene;
+pub mod sizes;
 mod succession;
+pub mod top;
 
 use std::collections::BTreeMap;
 
@@ -16,7 +19,7 @@ use serde::Serialize;
 
 use crate::bucket::state::Status;
 use crate::config::{Config, InstanceId, ReplicasetId};
-use crate::rebalancer::plan::plan;
+use crate::rebalancer::size::Memory;
 use crate::routing::view::Trouble;
 use alert::Alert;
 use rebalancing::{Rebalancing, Removal};
@@ -41,6 +44,12 @@ pub struct ReplicasetStatus {
     /// Absent unless every bucket is accounted for.
     pub ideal: Option<u32>,
     pub bucket_states: Option<BTreeMap<Status, u32>>,
+    /// Of its rows; absent if no instance told.
+    pub bytes: Option<u64>,
+    /// Present where the balance is by bytes, and they are all known.
+    pub ideal_bytes: Option<u64>,
+    /// That of its instance with the least room.
+    pub memory: Option<Memory>,
     /// Present where the weight is 0.
     pub removal: Option<Removal>,
     pub instances: BTreeMap<InstanceId, InstanceStatus>,
@@ -60,6 +69,7 @@ pub struct InstanceStatus {
     pub cause: Option<Trouble>,
     /// Seconds behind its master, while it follows one.
     pub lag: Option<f64>,
+    pub memory: Option<Memory>,
     /// Of this implementation; absent for upstream's storages.
     pub version: Option<String>,
 }
@@ -96,6 +106,7 @@ fn instance_status(scene: &Scene, shard: &Shard, member: &Member) -> InstanceSta
         health,
         cause: member.answer.err().cloned(),
         lag: lag.filter(|lag| role == Role::Replica && lag.is_finite()),
+        memory: member.report().and_then(|report| report.memory),
         version: member.report().and_then(|report| report.version.clone()),
     }
 }
@@ -103,9 +114,10 @@ fn instance_status(scene: &Scene, shard: &Shard, member: &Member) -> InstanceSta
 /// `survey` must be of `config`.
 pub fn assess(config: &Config, survey: &Survey) -> ClusterStatus {
     let scene = Scene::new(config, survey);
-    let plan = scene.loads().map(|loads| plan(config, &loads));
+    let intent = scene.loads().map(|loads| sizes::intent(&scene, &loads));
     let mut alerts = health::alerts(&scene);
-    let rebalancer = rebalancing::assess(&scene, plan.as_ref(), &mut alerts);
+    alerts.extend(scene.shards.iter().filter_map(|shard| sizes::low_memory(&scene, shard)));
+    let rebalancer = rebalancing::assess(&scene, intent.as_ref(), &mut alerts);
     alerts.sort_by_key(|alert| alert.name);
     let replicasets = scene.shards.iter().map(|shard| {
         let members = shard.members.iter();
@@ -114,7 +126,10 @@ pub fn assess(config: &Config, survey: &Survey) -> ClusterStatus {
             weight: shard.config.weight,
             lock: shard.config.lock,
             buckets: shard.buckets().map(|buckets| buckets.load().buckets),
-            ideal: plan.as_ref().map(|plan| plan.ideal[shard.id]),
+            ideal: intent.as_ref().map(|intent| intent.plan.ideal[shard.id]),
+            bytes: shard.bytes(),
+            ideal_bytes: intent.as_ref().and_then(|i| Some(i.by_bytes.as_ref()?.ideal[shard.id])),
+            memory: shard.memory(),
             bucket_states: shard.buckets().map(|buckets| {
                 Status::ALL.map(|status| (status, buckets.count(|s| s == status))).into()
             }),

@@ -6,10 +6,11 @@ use serde::Serialize;
 
 use super::alert::{Alert, Name, counted, some_of};
 use super::health::{is_behind, labels};
-use super::report::Volume;
+use super::report::{Sender, Volume};
 use super::scene::{Member, Scene, Shard};
+use super::sizes::{self, Intent, MORE_MEMORY};
 use crate::config::{InstanceId, ReplicasetId};
-use crate::rebalancer::plan::{Move, Plan};
+use crate::rebalancer::plan::{DRAINS_ONLY, Move};
 use crate::rebalancer::select::{Placement, select};
 use crate::text::excerpt;
 
@@ -20,7 +21,7 @@ pub enum State {
     Balanced,
     Moving,
     Blocked,
-    /// Not every bucket is accounted for.
+    /// Not every bucket is accounted for, or has been measured.
     Unknown,
 }
 
@@ -35,6 +36,12 @@ pub struct Rebalancing {
     pub moves: Vec<Move>,
     pub progress: Option<Progress>,
     pub blockers: Vec<String>,
+    /// The balance is by bytes, and these have not told all of theirs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub awaits_sizes_of: Vec<ReplicasetId>,
+    /// It is balanced but for what `bucket_send` has moved.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_manual_moves: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -54,7 +61,7 @@ pub struct Removal {
 }
 
 /// Adds its own alerts to `alerts`.
-pub fn assess(scene: &Scene, plan: Option<&Plan>, alerts: &mut Vec<Alert>) -> Rebalancing {
+pub fn assess(scene: &Scene, intent: Option<&Intent>, alerts: &mut Vec<Alert>) -> Rebalancing {
     let placement = select(scene.config, &scene.masters());
     let runs_it = |member: &&Member| member.report().is_some_and(|r| r.rebalancer.is_some());
     let runners: Vec<_> = scene.members().filter(runs_it).collect();
@@ -66,7 +73,7 @@ pub fn assess(scene: &Scene, plan: Option<&Plan>, alerts: &mut Vec<Alert>) -> Re
         alerts.push(alert.about(runners.iter().map(|member| member.id)));
     }
 
-    let moves = plan.map(|plan| plan.moves.clone()).unwrap_or_default();
+    let moves = intent.map(|intent| intent.plan.moves.clone()).unwrap_or_default();
     // Routes are carried out to their end, even once the disbalance is within the threshold.
     let left = moves.iter().map(|step| u64::from(step.count)).sum::<u64>().max(scene.routed());
     // A schema is worth an alert before it is in the way of any move.
@@ -81,18 +88,20 @@ pub fn assess(scene: &Scene, plan: Option<&Plan>, alerts: &mut Vec<Alert>) -> Re
         obstacles.extend(waits(scene, &moves));
         // What storages report is mostly the effect of the above, in other words.
         if obstacles.is_empty() {
-            obstacles.extend(scene.members().flat_map(complaints));
+            obstacles.extend(scene.members().flat_map(|member| complaints(scene, member)));
         }
     }
     let is_halted = !obstacles.is_empty();
     obstacles.extend(scene.shards.iter().filter_map(drain_obstacle));
+    obstacles.extend(scene.shards.iter().filter_map(|shard| sizes::refusal(scene, shard)));
+    let awaits_sizes_of = intent.map(|i| i.unsized_replicasets.clone()).unwrap_or_default();
 
-    let state = match plan {
+    let state = match intent {
         None => State::Unknown,
         _ if is_halted => State::Blocked,
         _ if left > 0 || scene.unsettled() > 0 => State::Moving,
         _ if !obstacles.is_empty() => State::Blocked,
-        _ if scene.is_complete() => State::Balanced,
+        _ if scene.is_complete() && awaits_sizes_of.is_empty() => State::Balanced,
         _ => State::Unknown,
     };
     let blockers = obstacles.iter().map(|alert| alert.message.clone()).collect();
@@ -104,6 +113,8 @@ pub fn assess(scene: &Scene, plan: Option<&Plan>, alerts: &mut Vec<Alert>) -> Re
         state,
         moves,
         blockers,
+        awaits_sizes_of,
+        keeps_manual_moves: intent.is_some_and(|intent| intent.keeps_manual_moves),
     }
 }
 
@@ -193,37 +204,58 @@ fn waits(scene: &Scene, moves: &[Move]) -> Vec<Alert> {
                 || involved.contains(id) && (is_absent || is_behind(scene, shard, member))
         };
         for member in shard.members.iter().filter(is_awaited) {
-            let state = member.answer.map_or_else(|t| t.text.as_str(), |_| "is not replicating");
-            let what = format!("{} of replicaset {id}, which {state}", member.label);
-            let advice = format!(
-                "Bring {} back. If it is gone for good, remove it from the config.",
-                member.label
-            );
+            let label = &member.label;
+            let (state, advice) = match member.answer {
+                Err(trouble) => (
+                    trouble.text.as_str(),
+                    format!(
+                        "Bring {label} back. If it is gone for good, remove it from the config."
+                    ),
+                ),
+                Ok(_) => (
+                    "runs, but is not keeping up with its replicaset",
+                    format!("Read box.info.replication on {label} and on its master."),
+                ),
+            };
+            let what = format!("{label} of replicaset {id}, which {state}");
             alerts.push(blocked(shard, what, advice).about([member.id]));
         }
     }
     alerts
 }
 
-fn complaints(member: &Member) -> Vec<Alert> {
+fn complaints(scene: &Scene, member: &Member) -> Vec<Alert> {
     let Some(report) = member.report() else { return Vec::new() };
     let label = &member.label;
+    let blocked = |message, advice| Alert::new(Name::RebalancingBlocked, message, advice);
     let mut found = Vec::new();
     if let Some(rebalancer) = &report.rebalancer {
+        let is_news = |text: &&String| {
+            scene.senders().all(|sender| sender.blocker.as_ref() != Some(text))
+                && !text.starts_with(DRAINS_ONLY)
+        };
         if rebalancer.is_paused {
             let advice = "Call vshard.storage.rebalancer_enable() there.";
-            found.push((format!("the rebalancer on {label} is disabled"), advice));
-        } else if let Some(blocker) = &rebalancer.blocker {
+            found.push(blocked(format!("the rebalancer on {label} is disabled"), advice));
+        } else if let Some(blocker) = rebalancer.blocker.as_ref().filter(is_news) {
             let message = format!("the rebalancer on {label} waits: {}", excerpt(blocker, 400));
-            found.push((message, "Mend the cause; the rebalancer goes on by itself."));
+            let advice = "vshard.storage.info() on the master that this names says more. \
+                          The rebalancer goes on by itself once the cause has gone.";
+            found.push(blocked(message, advice));
         }
     }
-    if let Some(blocker) = report.sender.as_ref().and_then(|sender| sender.blocker.as_ref()) {
+    if let Some(Sender { blocker: Some(blocker), full, .. }) = &report.sender {
         let message = format!("{label} cannot send buckets: {}", excerpt(blocker, 400));
-        found.push((message, "Mend the cause; the source keeps serving and tries again."));
+        found.push(match full {
+            Some(destination) => Alert::new(Name::NoRoom, message, MORE_MEMORY).at(destination),
+            None => blocked(
+                message,
+                "End the call, or mend the instance or the space, that this names. \
+                 The source keeps serving, and tries again by itself.",
+            ),
+        });
     }
-    let alert = |(message, advice)| Alert::new(Name::RebalancingBlocked, message, advice);
-    found.into_iter().map(|pair| alert(pair).about([member.id])).collect()
+    found.into_iter().map(|alert| alert.about([member.id])).collect()
 }
 
 fn schema_obstacle(shard: &Shard) -> Option<Alert> {

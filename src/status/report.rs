@@ -1,5 +1,5 @@
 //! What an instance tells about itself. Our storages fill a report in
-//! lua/vshard/storage/report.lua; for upstream's the survey fills what it can.
+//! lua/vshard/storage/status/report.lua; for upstream's the survey fills what it can.
 
 use std::collections::BTreeMap;
 
@@ -9,6 +9,8 @@ use super::outline::Outline;
 use crate::bucket::state::Status;
 use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::balance::Load;
+use crate::rebalancer::by_hand::ByHand;
+use crate::rebalancer::size::{Memory, SizeReport};
 use crate::routing::view::Trouble;
 use crate::storage::{Succession, Vclock};
 
@@ -46,6 +48,13 @@ pub struct Report {
     /// Present where the rebalancer runs.
     pub rebalancer: Option<Rebalancer>,
     pub sender: Option<Sender>,
+    pub sent_by_hand: ByHand,
+    /// Of its sharded spaces, as Tarantool counts them.
+    pub bytes: Option<u64>,
+    pub memory: Option<Memory>,
+    /// From a master, if the survey asked. The error completes "it ...".
+    #[serde(skip)]
+    pub sizes: Option<Result<SizeReport, String>>,
     /// From a master: what in its spaces keeps every bucket from coming or going.
     pub schema_obstacle: Option<String>,
     /// From a master: why it has long been unable to delete a bucket that has left.
@@ -90,6 +99,8 @@ pub struct Sender {
     pub age: f64,
     pub idle: f64,
     pub blocker: Option<String>,
+    /// The blocker is that this destination has no room.
+    pub full: Option<ReplicasetId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

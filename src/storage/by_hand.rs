@@ -22,7 +22,7 @@ impl<H: Host> Storage<H> {
     ) -> Result {
         let sent = self.send(&[id], destination, options).await;
         if let (true, Ok(destination)) = (sent.have_left, self.place().find(destination)) {
-            self.mover.note_sent_by_hand(destination);
+            self.mover.note_sent_by_hand(id, destination);
         }
         sent.error.map_or(Ok(()), Err)
     }

@@ -12,6 +12,7 @@ use super::transfer::{LargeTransfer, Pauses, Volume};
 use super::{Storage, Succession};
 use crate::config::InstanceId;
 use crate::rebalancer::balance::Counts;
+use crate::rebalancer::by_hand::ByHand;
 
 /// Instances that start together miss each other for a while, which is no cause for an alert.
 const STARTING_TIME: Time = 5.0;
@@ -26,6 +27,7 @@ pub struct Condition {
     pub succession: Succession,
     pub rebalancer: Option<RebalancerCondition>,
     pub sender: Option<Progress>,
+    pub sent_by_hand: ByHand,
     pub services: BTreeMap<&'static str, ServiceInfo>,
     pub large_transfers: Vec<LargeTransfer>,
     pub pauses: Pauses,
@@ -60,6 +62,7 @@ impl<H: Host> Storage<H> {
                 ideal: self.rebalancer.ideal.borrow().clone(),
             }),
             sender: self.sender_progress(),
+            sent_by_hand: self.mover.sent_by_hand(false),
             services: services.map(|info| (info.name, info)).collect(),
             large_transfers: self.outgoing.large(),
             pauses: self.outgoing.pauses.get(),

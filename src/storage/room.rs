@@ -16,16 +16,16 @@ use crate::config::InstanceId;
 use crate::rebalancer::size::{FULL_PERCENT, Memory};
 use crate::text::bytes;
 
-/// What the replicas have said of their limits is believed for this long.
-const LIMIT_TIME: Time = 10.0;
+/// What the replicas have said of their memory is believed for this long.
+const BELIEF_TIME: Time = 10.0;
 const ANSWER_TIME: Time = 0.5;
 
 #[derive(Default)]
 pub struct Room {
     /// For the transfers that have been admitted, and have not ended.
     promised: Cell<u64>,
-    /// The lowest limit in the replicaset, and until when that holds.
-    lowest_limit: Cell<(u64, Time)>,
+    /// How much less room the fullest replica has than this instance, and until when that holds.
+    shortfall: Cell<(u64, Time)>,
 }
 
 impl<H: Host> Storage<H> {
@@ -35,17 +35,17 @@ impl<H: Host> Storage<H> {
     }
 
     /// Replicas get the same rows, and may have less memory. One that does not tell is left out.
-    async fn tightest(&self, own: Memory) -> (InstanceId, Memory) {
+    async fn tightest(&self) -> (InstanceId, Memory) {
         let (place, deadline) = (self.place(), self.host.after(ANSWER_TIME));
         let ask = async |id: InstanceId| {
             let link = self.host.link(&place.replicaset, Some(&id), deadline).await.ok();
             let link = link.filter(|link| link.kind() == Some(Kind::Ours))?;
-            let limit = self.host.ask(&link, deadline, GetMemory {}).await.ok()?.limit;
-            Some((id, Memory { limit, ..own }))
+            let theirs = self.host.ask(&link, deadline, GetMemory {}).await.ok()?;
+            Some((id, theirs))
         };
         let others = join_all(self.others().into_iter().map(ask)).await.into_iter().flatten();
-        let lower = |a: (_, Memory), b: (_, Memory)| if b.1.limit < a.1.limit { b } else { a };
-        others.fold((place.instance.clone(), own), lower)
+        let fuller = |a: (_, Memory), b: (_, Memory)| if b.1.room() < a.1.room() { b } else { a };
+        others.fold((place.instance.clone(), self.host.memory()), fuller)
     }
 
     /// Sets memory aside until the result is dropped. An earlier release tells no `need`.
@@ -56,13 +56,12 @@ impl<H: Host> Storage<H> {
     ) -> Result<impl Drop + use<H>> {
         let (room, need) = (&self.room, need.unwrap_or(0));
         if need > 0 {
-            let (own, (limit, holds_until)) = (self.host.memory(), room.lowest_limit.get());
-            let mut memory = Memory { limit: limit.min(own.limit), ..own };
-            // A refusal never rests on an old answer: the limit may just have been raised.
-            if self.host.now() >= holds_until || need > memory.room() {
-                let instance;
-                (instance, memory) = self.tightest(own).await;
-                room.lowest_limit.set((memory.limit, self.host.after(LIMIT_TIME)));
+            let left = || self.host.memory().room().saturating_sub(room.shortfall.get().0);
+            // A refusal never rests on an old answer: a limit may just have been raised.
+            if self.host.now() >= room.shortfall.get().1 || need > left() {
+                let (instance, memory) = self.tightest().await;
+                let shortfall = self.host.memory().room().saturating_sub(memory.room());
+                room.shortfall.set((shortfall, self.host.after(BELIEF_TIME)));
                 if need > memory.room() {
                     let place = self.place();
                     let name = place.own().instances.get(&instance).and_then(|i| i.name.as_ref());
@@ -78,8 +77,7 @@ impl<H: Host> Storage<H> {
                 }
             }
             // Rows that have arrived count twice, so this is only a reason to wait.
-            let memory = Memory { used: self.host.memory().used, ..memory };
-            if need > memory.room().saturating_sub(room.promised.get()) {
+            if need > left().saturating_sub(room.promised.get()) {
                 return Err(refusal!(TooManyReceiving));
             }
         }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::bootstrap::{BootstrapState, Share};
 use super::host::{Host, Rows, Session, Time};
 use super::map::{Departures, Granted, ReferenceOptions};
-use super::rebalancer::{LoadReport, Routes, UpstreamLoad};
+use super::rebalancer::{Choice, LoadReport, Routes, UpstreamLoad};
 use super::recovery::{Asker, Sightings, UpstreamStat};
 use super::role::KnownRecords;
 use super::transfer::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally};
@@ -179,8 +179,10 @@ commands! { storage, session;
     Service "read_lease" TakeLease(holder: InstanceId) -> Position {
         storage.grant_lease(holder).await
     }
-    Service "rebalancer_assign" RebalancerAssign(routes: Routes, planned_from: u32) -> bool {
-        storage.accept_routes(routes, planned_from)
+    Service "rebalancer_assign" RebalancerAssign(
+        routes: Routes, planned_from: u32, choice: Option<Choice>
+    ) -> bool {
+        storage.accept_routes(routes, planned_from, choice.unwrap_or_default())
     }
     Service "rebalancer_load" RebalancerLoad(timeout: Time, is_levelling: Option<bool>)
     -> LoadReport {

@@ -5,6 +5,7 @@ mod common;
 #[path = "../common/seeded.rs"]
 mod seeded;
 
+mod bytes;
 mod pipeline;
 mod placement;
 mod plans;

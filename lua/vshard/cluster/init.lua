@@ -104,9 +104,10 @@ end
 
 ---Has the runtime ask every instance about itself, and waits for the verdict.
 ---@param timeout number
----@return vshard.ClusterStatus?, string?
-function Cluster:survey(timeout)
-    local ticket, reason = self.native:survey(timeout)
+---@param query? { by: string, limit: integer } Asks for a ranking of the buckets instead.
+---@return table?, string?
+function Cluster:survey(timeout, query)
+    local ticket, reason = self.native:survey(timeout, query)
     if not ticket then
         return nil, reason
     end

@@ -216,6 +216,7 @@ end
 
 api.cfg = Router.configure
 api.cluster_status = require('vshard.router.status')
+api.top_buckets = require('vshard.router.top')
 
 if host.catch_up then
     for name, method in pairs(api) do

@@ -1,5 +1,6 @@
 -- What a router knows of the cluster, and what is wrong with it. Nothing here asks anyone.
 
+local alerts = require('vshard.alerts')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local host = require('vshard.host')
@@ -122,7 +123,7 @@ function info.router(router, opts)
     }
     local function alert(status, err)
         result.status = math.max(result.status, status)
-        table.insert(result.alerts, errors.as_alert(err))
+        table.insert(result.alerts, alerts.of_router(err))
     end
     for id, replicaset in pairs(router.cluster.replicasets) do
         local object, state = router.replicasets[id], availability(replicaset)

@@ -14,6 +14,8 @@ local USAGE = 'Usage: cluster_status([{timeout = seconds above 0}])'
 ---@field replicaset? string
 ---@field instances string[]
 
+---@alias vshard.Memory { used: integer, limit: integer } Memtx's, in bytes.
+
 ---@class vshard.InstanceStatus
 ---@field name string
 ---@field uri string Without the password.
@@ -22,6 +24,7 @@ local USAGE = 'Usage: cluster_status([{timeout = seconds above 0}])'
 ---@field health 'ok'|'behind'|'down'
 ---@field cause? { kind: string, text: string } Why it is down.
 ---@field lag? number
+---@field memory? vshard.Memory
 ---@field version? string Absent for upstream's storages.
 
 ---@class vshard.ReplicasetStatus
@@ -31,6 +34,9 @@ local USAGE = 'Usage: cluster_status([{timeout = seconds above 0}])'
 ---@field buckets? integer
 ---@field ideal? integer
 ---@field bucket_states? table<string, integer>
+---@field bytes? integer
+---@field ideal_bytes? integer
+---@field memory? vshard.Memory Of the instance with the least room.
 ---@field removal? { is_safe: boolean, reason: string } Present where the weight is 0.
 ---@field instances table<string, vshard.InstanceStatus>
 
@@ -48,6 +54,8 @@ local USAGE = 'Usage: cluster_status([{timeout = seconds above 0}])'
 ---@field moves { from: string, to: string, count: integer }[]
 ---@field progress? vshard.RebalancingProgress
 ---@field blockers string[]
+---@field awaits_sizes_of? string[]
+---@field keeps_manual_moves? true
 
 ---@class vshard.ClusterStatus
 ---@field bucket_count integer

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Routes;
+use super::{Choice, Routes};
 use crate::bucket::state::Status;
+use crate::rebalancer::by_hand::ByHand;
 use crate::storage::host::{Host, Time};
 use crate::storage::wait::Wait;
 use crate::storage::{Error, Result, Storage};
@@ -23,8 +24,7 @@ pub struct LoadReport {
     pub blocker: Option<String>,
     /// What it has yet to send.
     pub routes: Routes,
-    /// What `bucket_send` has moved since the cluster was last levelled.
-    pub sent_by_hand: Routes,
+    pub sent_by_hand: ByHand,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -82,11 +82,14 @@ impl<H: Host> Storage<H> {
         &self,
         routes: Routes,
         planned_from: u32,
+        choice: Choice,
     ) -> Result<bool> {
         if self.is_moving() || !self.mover.is_enabled() || self.served() != planned_from {
             return Ok(false);
         }
-        self.apply_routes(routes).map(|()| true)
+        self.apply_routes(routes)?;
+        self.mover.choose(choice);
+        Ok(true)
     }
 
     /// The answer that upstream's rebalancer expects.

@@ -1,6 +1,7 @@
 //! The rebalancer service: gathers every master's load, has `crate::rebalancer` plan the moves,
 //! and hands them to their sources.
 
+mod basis;
 mod load;
 mod mover;
 mod placement;
@@ -11,8 +12,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::future::join_all;
 
 pub use load::{LoadReport, UpstreamLoad};
-pub use mover::{Mover, Progress, Routes};
+pub use mover::{Choice, Mover, Progress, Routes};
 
+use self::basis::Basis;
 use super::error::Origin;
 use super::host::{FOREVER, Host, Kind, Link, Time};
 use super::peers::Peers;
@@ -21,8 +23,9 @@ use super::wait::Wait;
 use super::wire::{ApplyRoutes, RebalancerAssign, RebalancerLoad, RebalancerRecall, RequestState};
 use super::{Code, Error, Result, Storage};
 use crate::config::{Config, ReplicasetId};
-use crate::rebalancer::balance::{Counts, Load, Loads};
-use crate::rebalancer::plan::{Plan, plan, plan_among};
+use crate::rebalancer::balance::Counts;
+use crate::rebalancer::bytes::Shipment;
+use crate::rebalancer::plan::Plan;
 
 const CONNECT_TIME: Time = 1.0;
 const ANSWER_TIME: Time = 5.0;
@@ -37,6 +40,8 @@ const UPSTREAM_ROUTE_BUCKETS: u32 = 30;
 const IDLE_PAUSE: Time = 30.0;
 /// Where pins alone keep buckets in a replicaset, someone is likely to be waiting on them.
 const PINNED_PAUSE: Time = 2.0;
+/// A master that could not report sizes is asked again after this long.
+const SIZES_PAUSE: Time = 5.0;
 
 type Reports = BTreeMap<ReplicasetId, LoadReport>;
 
@@ -75,23 +80,6 @@ impl Default for Rebalancer {
     }
 }
 
-/// The loads once each source has sent (or with -1, has got back) the buckets that `moves` lists.
-fn shifted(reports: &Reports, moves: fn(&LoadReport) -> &Routes, sign: i64) -> Loads {
-    let mut counts: BTreeMap<_, _> =
-        reports.iter().map(|(id, r)| (id, i64::from(r.buckets))).collect();
-    for (from, report) in reports {
-        for (to, &count) in moves(report).0.iter().filter(|(to, _)| reports.contains_key(*to)) {
-            counts.entry(from).and_modify(|held| *held -= sign * i64::from(count));
-            counts.entry(to).and_modify(|held| *held += sign * i64::from(count));
-        }
-    }
-    let load = |id, count: i64| Load {
-        buckets: count.try_into().unwrap_or(0),
-        pinned: reports[id].pinned,
-    };
-    counts.into_iter().map(|(id, count)| (id.clone(), load(id, count))).collect()
-}
-
 impl<H: Host> Storage<H> {
     async fn upstream_load(&self, link: &H::Link, id: &ReplicasetId) -> Result<LoadReport> {
         let (host, busy_since) = (&self.host, &self.rebalancer.busy_since);
@@ -123,7 +111,7 @@ impl<H: Host> Storage<H> {
         host.with_master(config, id, host.after(CONNECT_TIME), fetch).await
     }
 
-    async fn assign(&self, source: &ReplicasetId, mut routes: Routes, planned_from: u32) -> Result {
+    async fn assign(&self, source: &ReplicasetId, assignment: RebalancerAssign) -> Result {
         let (host, edition) = (&self.host, self.rebalancer.edition.get());
         let link = host.link(source, None, host.after(CONNECT_TIME)).await?;
         let deadline = host.after(ANSWER_TIME);
@@ -131,12 +119,9 @@ impl<H: Host> Storage<H> {
             return Ok(());
         } else if link.kind() == Some(Kind::Ours) {
             self.rebalancer.sources.borrow_mut().insert(source.clone());
-            return host
-                .ask(&link, deadline, RebalancerAssign { routes, planned_from })
-                .await
-                .map(drop);
+            return host.ask(&link, deadline, assignment).await.map(drop);
         }
-        let mut room = UPSTREAM_ROUTE_BUCKETS;
+        let (mut routes, mut room) = (assignment.routes, UPSTREAM_ROUTE_BUCKETS);
         routes.0.retain(|_, count| {
             *count = room.min(*count);
             room -= *count;
@@ -150,12 +135,26 @@ impl<H: Host> Storage<H> {
     }
 
     /// Returns what went wrong, if a source did not take its routes.
-    async fn hand_out(&self, plan: &Plan, reports: &Reports) -> Option<String> {
+    async fn hand_out(
+        &self,
+        plan: &Plan,
+        chosen: &[Shipment],
+        reports: &Reports,
+    ) -> Option<String> {
         self.rebalancer.service.set_activity("handing out routes");
         let assignments = plan.moves.chunk_by(|a, b| a.from == b.from).map(async |moves| {
             let (from, routes) = (&moves[0].from, moves.iter().map(|m| (m.to.clone(), m.count)));
-            let result = self.assign(from, Routes(routes.collect()), reports[from].buckets).await;
-            result.err().map(|error| self.describe_failure(from, &error))
+            let own = chosen.iter().filter(|shipment| shipment.from == *from);
+            let choice: Choice = own.map(|s| (s.to.clone(), s.buckets.clone().into())).collect();
+            let assignment = RebalancerAssign {
+                routes: Routes(routes.collect()),
+                planned_from: reports[from].buckets,
+                choice: (!choice.is_empty()).then_some(choice),
+            };
+            self.assign(from, assignment)
+                .await
+                .err()
+                .map(|error| self.describe_failure(from, &error))
         });
         join_all(assignments).await.into_iter().flatten().next()
     }
@@ -196,30 +195,41 @@ impl<H: Host> Storage<H> {
             );
         }
         state.odd_total.set(None);
-        self.rebalance(&config, &reports, blocker).await
+        let basis = self.gather_basis(&config, &reports).await;
+        match basis {
+            _ if edition != state.edition.get() || was_levelling != state.is_levelling.get() => {
+                Next::after(0.0)
+            }
+            None => Next::retry(blocker),
+            Some(basis) => self.rebalance(&config, &reports, &basis, blocker).await,
+        }
     }
 
     /// Every master is idle, or stuck: the others even out around those.
-    async fn rebalance(&self, config: &Config, reports: &Reports, blocker: Option<String>) -> Next {
+    async fn rebalance(
+        &self,
+        config: &Config,
+        reports: &Reports,
+        basis: &Basis,
+        blocker: Option<String>,
+    ) -> Next {
         let state = &self.rebalancer;
         let is_any_stuck = reports.values().any(|report| report.is_busy);
-        let next =
-            plan_among(config, &shifted(reports, |r| &r.routes, 1), |id| !reports[id].is_busy);
+        let (next, chosen) = basis.plan(config, reports);
         state.ideal.replace(Some(next.ideal.clone()));
         state.sources.borrow_mut().retain(|id| reports.get(id).is_some_and(|r| r.is_busy));
-        let has_manual_moves = reports.values().any(|report| !report.sent_by_hand.0.is_empty());
-        let is_balanced_but_for_them =
-            || plan(config, &shifted(reports, |r| &r.sent_by_hand, -1)).moves.is_empty();
-        if next.moves.is_empty() || has_manual_moves && is_balanced_but_for_them() {
+        if next.moves.is_empty() || basis.is_balanced_but_for_hands(config, reports) {
             if is_any_stuck {
                 return Next::retry(blocker);
+            } else if let Basis::DrainsOnly(reason) = basis {
+                return Next { pause: Some(SIZES_PAUSE), problem: Some(reason.clone()) };
             }
             state.is_levelling.set(false);
             let is_held = reports.values().any(|r| r.pinned > 0 && r.pinned == r.buckets);
             return Next::after(if is_held { PINNED_PAUSE } else { IDLE_PAUSE });
         }
         state.is_levelling.set(true);
-        if let Some(failure) = self.hand_out(&next, reports).await {
+        if let Some(failure) = self.hand_out(&next, &chosen, reports).await {
             return Next::retry(Some(failure));
         }
         // Routes that come back with nothing moved are not handed out again at full speed.

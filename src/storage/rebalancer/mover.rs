@@ -2,7 +2,7 @@
 //! dropped at a new config, and a transfer that is under way then runs to its end.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -10,6 +10,7 @@ use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
 use crate::limits::BATCH_ROWS;
+use crate::rebalancer::by_hand::ByHand;
 use crate::rebalancer::plan::fits_batch;
 use crate::storage::error::refusal;
 use crate::storage::host::{FOREVER, Host, Level, Time};
@@ -51,10 +52,12 @@ impl<'de> Deserialize<'de> for Routes {
     }
 }
 
+/// The very buckets that a plan by bytes wants each destination to get.
+pub type Choice = Vec<(ReplicasetId, VecDeque<BucketId>)>;
+
 /// What has gone wrong lately with one destination.
 struct Setback {
-    /// The destination is only busy with other sources.
-    is_queued: bool,
+    code: Code,
     failures: u32,
     retry_at: Time,
     failed_at: Time,
@@ -78,6 +81,8 @@ pub struct Progress {
     age: Time,
     idle: Time,
     blocker: Option<String>,
+    /// The blocker is that this destination has no room.
+    full: Option<ReplicasetId>,
 }
 
 #[derive(Default)]
@@ -94,11 +99,13 @@ struct Troubles {
 pub struct Mover {
     pub service: Service,
     routes: RefCell<Routes>,
+    /// Any buckets will do for a route that is not here.
+    choice: RefCell<BTreeMap<ReplicasetId, VecDeque<BucketId>>>,
     /// Grows whenever the routes are dropped or replaced.
     edition: Cell<u64>,
     troubles: RefCell<Troubles>,
     run: Cell<Option<Run>>,
-    sent_by_hand: RefCell<Routes>,
+    sent_by_hand: RefCell<ByHand>,
     is_sending: Cell<bool>,
     is_enabled: Cell<bool>,
 }
@@ -108,6 +115,7 @@ impl Default for Mover {
         Self {
             service: Service::new("routes_applier"),
             routes: RefCell::default(),
+            choice: RefCell::default(),
             edition: Cell::default(),
             troubles: RefCell::default(),
             run: Cell::default(),
@@ -139,8 +147,13 @@ impl Mover {
         self.routes.borrow().clone()
     }
 
+    pub(super) fn choose(&self, choice: Choice) {
+        self.choice.replace(choice.into_iter().collect());
+    }
+
     pub(in crate::storage) fn drop_routes(&self) {
         self.routes.take();
+        self.choice.take();
         self.edition.update(|edition| edition + 1);
         self.service.wake();
     }
@@ -159,11 +172,11 @@ impl Mover {
         }
     }
 
-    pub(in crate::storage) fn note_sent_by_hand(&self, destination: &ReplicasetId) {
-        *self.sent_by_hand.borrow_mut().0.entry(destination.clone()).or_default() += 1;
+    pub(in crate::storage) fn note_sent_by_hand(&self, id: BucketId, destination: &ReplicasetId) {
+        self.sent_by_hand.borrow_mut().note(id, destination);
     }
 
-    pub(super) fn sent_by_hand(&self, should_forget: bool) -> Routes {
+    pub(in crate::storage) fn sent_by_hand(&self, should_forget: bool) -> ByHand {
         if should_forget {
             self.sent_by_hand.take();
         }
@@ -224,11 +237,24 @@ impl<H: Host> Storage<H> {
         }
     }
 
+    /// The first few active buckets that may go to a destination.
+    fn candidates(&self, destination: &ReplicasetId, most: usize) -> Vec<BucketId> {
+        let mut choice = self.mover.choice.borrow_mut();
+        let Some(chosen) = choice.get_mut(destination) else {
+            return self.host.list(Status::Active, most);
+        };
+        let is_active = |id: &BucketId| self.status(*id) == Some(Status::Active);
+        let ids: Vec<_> =
+            std::iter::from_fn(|| chosen.pop_front()).filter(is_active).take(most).collect();
+        ids.iter().rev().for_each(|&id| chosen.push_front(id));
+        ids
+    }
+
     /// Active buckets that are small together, those that promise the least trouble first.
-    async fn choose_batch(&self, most: u32) -> Result<Vec<BucketId>> {
+    async fn choose_batch(&self, destination: &ReplicasetId, most: u32) -> Result<Vec<BucketId>> {
         let (mover, config) = (&self.mover, self.place().config.clone());
         let struck = mover.troubles.borrow().strikes.len();
-        let mut ids = self.host.list(Status::Active, CANDIDATES + struck);
+        let mut ids = self.candidates(destination, CANDIDATES + struck);
         ids.retain(|&id| !self.is_busy(id));
         ids.sort_by_cached_key(|&id| (mover.strikes(id), self.host.references(id).writes > 0, id));
         // A bucket that has failed goes alone.
@@ -278,7 +304,7 @@ impl<H: Host> Storage<H> {
         let pause =
             doubled(FIRST_BACKOFF, if is_crowded { 0 } else { failures - 1 }, LONGEST_BACKOFF);
         let setback = Setback {
-            is_queued: error.code() == Code::TooManyReceiving,
+            code: error.code(),
             failures,
             retry_at: self.host.after(pause),
             failed_at: self.host.now(),
@@ -290,7 +316,7 @@ impl<H: Host> Storage<H> {
 
     async fn send_some(&self, destination: &ReplicasetId, left: u32) {
         let (mover, edition, started) = (&self.mover, self.mover.edition.get(), self.host.now());
-        let (batch, sent) = match self.choose_batch(left).await {
+        let (batch, sent) = match self.choose_batch(destination, left).await {
             _ if edition != mover.edition.get() => return,
             Ok(batch) if batch.is_empty() => return mover.shorten(edition, destination, left),
             Ok(batch) => {
@@ -344,19 +370,28 @@ impl<H: Host> Storage<H> {
         Next { pause: Some(0.0), problem: self.sender_blocker() }
     }
 
-    /// Why buckets are not leaving, if a transfer is held up or has failed lately.
-    pub(in crate::storage) fn sender_blocker(&self) -> Option<String> {
+    /// Why buckets are not leaving, if a transfer is held up or has failed lately; and the
+    /// destination, if the reason is that it has no room.
+    fn hindrance(&self) -> Option<(String, Option<ReplicasetId>)> {
         let (routes, troubles) = (self.mover.routes.borrow(), self.mover.troubles.borrow());
         let is_current = |(id, setback): &(&ReplicasetId, &Setback)| {
             let is_recent = self.host.now() < setback.failed_at + FAILURE_MEMORY;
-            !setback.is_queued && (routes.0.contains_key(*id) || is_recent)
+            // A destination may only be busy with other sources.
+            setback.code != Code::TooManyReceiving && (routes.0.contains_key(*id) || is_recent)
         };
-        self.held_bucket()
-            .or_else(|| Some(troubles.setbacks.iter().find(is_current)?.1.text.clone()))
+        self.held_bucket().map(|text| (text, None)).or_else(|| {
+            let (id, setback) = troubles.setbacks.iter().find(is_current)?;
+            Some((setback.text.clone(), (setback.code == Code::NoRoom).then(|| id.clone())))
+        })
+    }
+
+    pub(in crate::storage) fn sender_blocker(&self) -> Option<String> {
+        self.hindrance().map(|(text, _)| text)
     }
 
     pub(in crate::storage) fn sender_progress(&self) -> Option<Progress> {
-        let (run, now, blocker) = (self.mover.run.get(), self.host.now(), self.sender_blocker());
+        let (run, now) = (self.mover.run.get(), self.host.now());
+        let (blocker, full) = self.hindrance().unzip();
         if run.is_none() && blocker.is_none() {
             return None;
         }
@@ -367,6 +402,7 @@ impl<H: Host> Storage<H> {
             age: now - run.started_at,
             idle: now - run.last_at,
             blocker,
+            full: full.flatten(),
         })
     }
 }

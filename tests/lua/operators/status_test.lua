@@ -164,6 +164,10 @@ t.test('a planned, capped rebalancing shows its progress, and wait sees it end',
     local plan, code = command.json({ 'plan', cluster.config })
     local from_a, from_b = { from = cluster.a.id }, { from = cluster.b.id }
     from_a.to, from_a.count, from_b.to, from_b.count = c.id, 5, c.id, 5
+    for _, move in ipairs(plan.moves) do
+        t.ok(move.bytes >= 5 * ROW and move.bytes < 5.1 * ROW, move)
+        move.bytes = nil
+    end
     t.eq({ plan.moves, code }, { { from_a, from_b }, 0 })
 
     -- At this cap each source sends one bucket, and then owes a pause of 1,000 s.

@@ -5,8 +5,10 @@ local buckets = require('vshard.storage.bucket.records')
 local invoke = require('vshard.storage.call.invoke')
 local refs = require('vshard.storage.call.refs')
 local state = require('vshard.storage.state')
+local traffic = require('vshard.storage.status.traffic')
 
 local access, reads, writes = buckets.access, buckets.reads, buckets.writes
+local recent_reads, recent_writes = traffic.reads, traffic.writes
 local READ, WRITE = buckets.READ, buckets.WRITE
 
 ---Returns true and up to three results; `false, err` if the function failed; `nil, err` if it
@@ -28,6 +30,8 @@ return function(id, mode, name, args, keeps_tuples)
     end
     if allowed and state.is_enabled and state.is_configured then
         counts[id] = (counts[id] or 0) + 1
+        local tally = counts == writes and recent_writes or recent_reads
+        tally[id] = (tally[id] or 0) + 1
     else
         state.check_open()
         local is_taken, refusal = refs.take(id, refs.is_write(mode))

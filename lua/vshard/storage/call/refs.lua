@@ -6,6 +6,7 @@ local driver = require('vshard.driver')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local state = require('vshard.storage.state')
+local traffic = require('vshard.storage.status.traffic')
 
 local READ, WRITE = buckets.READ, buckets.WRITE
 
@@ -58,6 +59,8 @@ function refs.take(id, is_write)
     end
     local counts = is_write and buckets.writes or buckets.reads
     counts[id] = (counts[id] or 0) + 1
+    local tally = is_write and traffic.writes or traffic.reads
+    tally[id] = (tally[id] or 0) + 1
     return true
 end
 

@@ -16,6 +16,9 @@ local STRIDE = 250
 
 -- What memtx takes beyond a row's bytes: a header, a size class's rounding, an entry in each index.
 local ROW_BYTES, ROUNDING, ENTRY_BYTES = 24, 1.05, 24
+-- Memtx takes whole slabs, each for rows or for indexes alone. So it may refuse a write with one
+-- slab nearly empty, and what is short of a slab it never uses. Both count as used.
+local SLAB_BYTES = 16 * 1024 * 1024
 
 ---@alias vshard.Size { rows: integer, bytes: integer, memory: integer }
 
@@ -112,7 +115,19 @@ end
 ---@return { used: integer, limit: integer }
 function functions.memory()
     local slabs = box.slab.info()
-    return { used = tonumber(slabs.arena_used), limit = tonumber(slabs.quota_size) }
+    local limit = tonumber(slabs.quota_size) --[[@as integer]]
+    local used = tonumber(slabs.arena_used) + SLAB_BYTES + limit % SLAB_BYTES
+    return { used = math.min(used, limit), limit = limit }
+end
+
+---Tarantool's own count, which costs nothing. For vinyl it includes rows that were overwritten.
+---@return integer
+function functions.total_bytes()
+    local total = 0
+    for _, space in ipairs(rows.spaces()) do
+        total = total + tonumber(space:bsize())
+    end
+    return total
 end
 
 return functions

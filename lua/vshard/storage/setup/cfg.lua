@@ -12,6 +12,7 @@ local native = require('vshard.native')
 local role = require('vshard.storage.setup.role')
 local schema = require('vshard.storage.setup.schema')
 local state = require('vshard.storage.state')
+local traffic = require('vshard.storage.status.traffic')
 
 local private = require('vshard.reload').keep('storage.cfg', { is_running = false })
 
@@ -130,6 +131,7 @@ local function apply(cfg, given_id)
     state.replicaset:demand()
     if not state.is_configured then
         state.is_configured = true
+        traffic.start()
         state.core:open()
         role.reconcile()
     end

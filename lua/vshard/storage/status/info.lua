@@ -1,8 +1,8 @@
 -- What a storage says about itself: `vshard.storage.info`, and the short answer for routers.
 
+local alerts = require('vshard.alerts')
 local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
-local errors = require('vshard.error')
 local host = require('vshard.host')
 local members = require('vshard.storage.status.members')
 local problems = require('vshard.storage.status.problems')
@@ -94,10 +94,11 @@ end
 local function replication_of_replica(master, raise)
     local upstream = (members.entry(master) or {}).upstream
     if not upstream then
-        raise(STATUS.YELLOW, 'UNREACHABLE_MASTER', state.replicaset.id, 'it is not replicated from')
+        raise(STATUS.YELLOW, 'UNREACHABLE_MASTER', state.replicaset.id, 'it has no link to it')
         return {}
     elseif upstream.status ~= 'follow' then
-        raise(grade(upstream.idle or 0), 'UNREACHABLE_MASTER', state.replicaset.id, upstream.status)
+        local cause = upstream.status .. (upstream.message and ', ' .. upstream.message or '')
+        raise(grade(upstream.idle or 0), 'UNREACHABLE_MASTER', state.replicaset.id, cause)
         return { status = upstream.status, idle = upstream.idle }
     elseif upstream.lag >= consts.REPLICATION_THRESHOLD_SOFT then
         local status = grade(upstream.lag)
@@ -201,7 +202,7 @@ end
 function info.full(opts)
     local own, result = state.replicaset, { alerts = {}, status = STATUS.GREEN, replicasets = {} }
     local function raise(status, name, ...)
-        table.insert(result.alerts, errors.alert(errors.code[name], ...))
+        table.insert(result.alerts, alerts.of_storage(name, ...))
         result.status = math.max(result.status, status)
     end
     role.refresh()

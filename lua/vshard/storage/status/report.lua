@@ -8,7 +8,9 @@ local members = require('vshard.storage.status.members')
 local native = require('vshard.native')
 local problems = require('vshard.storage.status.problems')
 local rows = require('vshard.storage.bucket.rows')
+local sizes = require('vshard.storage.host.sizes')
 local state = require('vshard.storage.state')
+local traffic = require('vshard.storage.status.traffic')
 
 -- Bucket records in one answer.
 local PAGE = 1000
@@ -65,6 +67,9 @@ function parts.state()
         rebalancer = condition.rebalancer,
         sender = condition.sender,
         large_transfers = condition.large_transfers,
+        sent_by_hand = condition.sent_by_hand,
+        bytes = sizes.total_bytes(),
+        memory = sizes.memory(),
         schema_obstacle = found.obstacle,
         collector_problem = found.collector,
     }
@@ -95,12 +100,19 @@ function parts.stray_rows(timeout)
     return rows.strays(host.clock() + timeout)
 end
 
+---@param watch_time number
+---@return vshard.Tally[]
+function parts.traffic(watch_time)
+    return traffic.tallies(watch_time)
+end
+
 ---@param opts { part: string, arg: any }
 ---@return table
 return function(opts)
     local part = type(opts) == 'table' and parts[opts.part]
     if not part then
-        error("Usage: _call('report', {part = 'state' | 'config' | 'buckets' | 'stray_rows'})", 0)
+        local names = "'state' | 'config' | 'buckets' | 'stray_rows' | 'traffic'"
+        error(("Usage: _call('report', {part = %s})"):format(names), 0)
     end
     return part(host.lower(opts.arg))
 end
