@@ -45,3 +45,7 @@ pub const BATCH_ROWS: u64 = 4000;
 
 /// A batch's buckets times its rows: how many writes it holds up, times for how long.
 pub const BATCH_COST: u64 = 4 * BATCH_ROWS;
+
+/// Changed keys that a live copy has yet to send, and their bytes. Its source holds them in memory.
+pub const CHANGED_KEYS: usize = 1_000_000;
+pub const CHANGED_KEY_BYTES: usize = 64 * MIB;

@@ -152,6 +152,19 @@ for _, side in ipairs({ 'sent', 'received' }) do
     end
 end
 
+for name, metric in pairs({
+    pauses_total = { 'count', 'counter', 'How often a transfer has locked its buckets.' },
+    pause_seconds_total = { 'seconds', 'counter', 'For how long transfers have locked buckets.' },
+    longest_pause_seconds = { 'longest', 'gauge', 'The longest that a transfer has locked one.' },
+}) do
+    define('storage_transfer_' .. name, metric[2], metric[3], function(emit)
+        local state = storage()
+        if state then
+            emit({ replicaset = state.replicaset.id }, state.core:condition().pauses[metric[1]])
+        end
+    end)
+end
+
 ---@param value_of fun(sizes: table): number
 ---@return fun(emit: vshard.Emit)
 local function of_sizes(value_of)

@@ -16,6 +16,7 @@ use vshard::status::forecast::Forecast;
 use vshard::status::rebalancing::{Progress, State};
 use vshard::status::top::Top;
 use vshard::status::{ClusterStatus, Health, InstanceStatus, ReplicasetStatus, Role};
+use vshard::storage::transfer::{LargeTransfer, Phase};
 use vshard::text::{bytes, printable};
 
 const BAR_CELLS: u64 = 30;
@@ -94,6 +95,23 @@ fn instance_state(instance: &InstanceStatus, runs_rebalancer: bool) -> String {
     let job = if runs_rebalancer { ", rebalancer" } else { "" };
     let kind = if instance.is_anonymous { ", anonymous" } else { "" };
     format!("{state}{kind}{}{job}", lag.unwrap_or_default())
+}
+
+fn large_transfer(transfer: &LargeTransfer) -> String {
+    let LargeTransfer { bucket, source, destination, rows, total_rows, backlog, .. } = transfer;
+    let phase = match transfer.phase {
+        Phase::Preparing => "preparing".to_owned(),
+        Phase::Copying => {
+            format!("{} of {} rows copied", HumanCount(*rows), HumanCount(*total_rows))
+        }
+        Phase::CatchingUp => "catching up".to_owned(),
+        Phase::HandingOver => "handing over".to_owned(),
+    };
+    let writes = match &transfer.locked_because {
+        Some(reason) => format!("It takes no writes: {}", printable(reason)),
+        None => format!("{} changed rows are to follow", HumanCount(*backlog as u64)),
+    };
+    format!("Bucket {bucket}, from {source} to {destination}: {phase}. {writes}.")
 }
 
 fn amount(progress: &Progress) -> String {
@@ -310,6 +328,7 @@ impl Page {
             (State::Blocked, Some(progress)) => self.text(format!("Blocked: {}", amount(progress))),
             (State::Blocked, None) => self.text("Blocked: what can move has moved."),
         }
+        rebalancer.large_transfers.iter().for_each(|transfer| self.text(large_transfer(transfer)));
         for (id, replicaset) in &status.replicasets {
             if let Some(removal) = &replicaset.removal {
                 let verdict = if removal.is_safe { "safe" } else { "not safe" };

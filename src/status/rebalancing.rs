@@ -12,6 +12,7 @@ use super::sizes::{self, Intent, MORE_MEMORY};
 use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::plan::{DRAINS_ONLY, Move};
 use crate::rebalancer::select::{Placement, select};
+use crate::storage::transfer::LargeTransfer;
 use crate::text::excerpt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -35,6 +36,7 @@ pub struct Rebalancing {
     pub state: State,
     pub moves: Vec<Move>,
     pub progress: Option<Progress>,
+    pub large_transfers: Vec<LargeTransfer>,
     pub blockers: Vec<String>,
     /// The balance is by bytes, and these have not told all of theirs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -91,6 +93,9 @@ pub fn assess(scene: &Scene, intent: Option<&Intent>, alerts: &mut Vec<Alert>) -
             obstacles.extend(scene.members().flat_map(|member| complaints(scene, member)));
         }
     }
+    let reports = || scene.members().filter_map(Member::report);
+    let locked: Vec<_> = scene.members().filter_map(|m| locked_bucket(m, &obstacles)).collect();
+    obstacles.extend(locked);
     let is_halted = !obstacles.is_empty();
     obstacles.extend(scene.shards.iter().filter_map(drain_obstacle));
     obstacles.extend(scene.shards.iter().filter_map(|shard| sizes::refusal(scene, shard)));
@@ -110,6 +115,7 @@ pub fn assess(scene: &Scene, intent: Option<&Intent>, alerts: &mut Vec<Alert>) -
         placement,
         running_on: runners.iter().map(|member| member.id.clone()).collect(),
         progress: (left > 0).then(|| progress(scene, left, is_halted)),
+        large_transfers: reports().flat_map(|r| r.large_transfers.iter().cloned()).collect(),
         state,
         moves,
         blockers,
@@ -264,6 +270,16 @@ fn schema_obstacle(shard: &Shard) -> Option<Alert> {
         format!("no bucket can reach or leave {}: {}", master.label, excerpt(reason, 400));
     let advice = "Change that space. Moves then go on by themselves.";
     Some(Alert::new(Name::RebalancingBlocked, message, advice).at(shard.id).about([master.id]))
+}
+
+/// It is an outage for that bucket, whether or not any move is planned.
+fn locked_bucket(member: &Member, known: &[Alert]) -> Option<Alert> {
+    let reason = excerpt(member.report()?.locked_bucket.as_ref()?, 400);
+    let advice = "End the call, or bring back the instance, that this names. \
+                  Until then that bucket takes no writes.";
+    let message = format!("a bucket is locked on {}: {reason}", member.label);
+    let is_news = known.iter().all(|alert| !alert.message.contains(&*reason));
+    is_news.then(|| Alert::new(Name::RebalancingBlocked, message, advice).about([member.id]))
 }
 
 fn collector_problem(shard: &Shard) -> Option<Alert> {

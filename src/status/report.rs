@@ -12,6 +12,7 @@ use crate::rebalancer::balance::Load;
 use crate::rebalancer::by_hand::ByHand;
 use crate::rebalancer::size::{Memory, SizeReport};
 use crate::routing::view::Trouble;
+use crate::storage::transfer::LargeTransfer;
 use crate::storage::{Succession, Vclock};
 
 /// One look at every instance of a config.
@@ -59,6 +60,9 @@ pub struct Report {
     pub schema_obstacle: Option<String>,
     /// From a master: why it has long been unable to delete a bucket that has left.
     pub collector_problem: Option<String>,
+    /// From a master: a bucket that has taken no writes for long, and why.
+    pub locked_bucket: Option<String>,
+    pub large_transfers: Vec<LargeTransfer>,
 }
 
 /// An instance's place in replication, and whether it took writes at that moment.

@@ -21,6 +21,8 @@ const STARTING_TIME: Time = 5.0;
 pub struct Condition {
     /// What keeps buckets from moving here.
     pub blocker: Option<String>,
+    /// A bucket that has taken no writes for long, and why.
+    pub locked_bucket: Option<String>,
     pub collector_problem: Option<String>,
     /// The instance that this master has failed to catch up with.
     pub waits_for: Option<InstanceId>,
@@ -53,6 +55,9 @@ impl<H: Host> Storage<H> {
         let services = self.services().into_iter().filter_map(Service::info);
         Condition {
             blocker: self.blocker(),
+            locked_bucket: self
+                .lasting_problem(&self.recovery.service)
+                .or_else(|| self.held_bucket()),
             collector_problem: self.lasting_problem(&self.collector.service),
             waits_for: self.catch_up_problem().map(|(instance, _)| instance),
             succession: self.succession(),
@@ -64,7 +69,7 @@ impl<H: Host> Storage<H> {
             sender: self.sender_progress(),
             sent_by_hand: self.mover.sent_by_hand(false),
             services: services.map(|info| (info.name, info)).collect(),
-            large_transfers: self.outgoing.large(),
+            large_transfers: self.outgoing.large(&self.place().replicaset),
             pauses: self.outgoing.pauses.get(),
             sent: self.outgoing.totals.get(),
             received: self.intakes.totals.get(),

@@ -166,7 +166,7 @@ pub trait Host: Network {
     /// A bucket with no more rows than this is locked while it is copied.
     const SMALL_ROWS: u64 = 2000;
     /// The limit of a live copy's backlog.
-    const MOST_CHANGED_KEYS: usize = 1_000_000;
+    const MOST_CHANGED_KEYS: usize = crate::limits::CHANGED_KEYS;
 
     /// Runs a task in a fiber of its own, from the next yield on.
     fn spawn(&self, name: &'static str, task: Task);

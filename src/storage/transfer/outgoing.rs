@@ -37,6 +37,7 @@ pub enum Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LargeTransfer {
     pub bucket: BucketId,
+    pub source: ReplicasetId,
     pub destination: ReplicasetId,
     pub phase: Phase,
     /// Rows copied, of those that the bucket had at the start.
@@ -85,11 +86,12 @@ impl Outgoing {
         self.under_way.borrow().iter().any(|transfer| transfer.destination == *replicaset)
     }
 
-    pub fn large(&self) -> Vec<LargeTransfer> {
+    pub fn large(&self, source: &ReplicasetId) -> Vec<LargeTransfer> {
         let describe = |transfer: &Rc<Transfer>| {
             Some(LargeTransfer {
                 total_rows: transfer.total_rows.get()?,
                 bucket: transfer.buckets[0],
+                source: source.clone(),
                 destination: transfer.destination.clone(),
                 phase: transfer.phase.get(),
                 rows: transfer.copied.get().rows,

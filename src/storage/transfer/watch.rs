@@ -5,10 +5,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::iproto::scan;
+use crate::limits::CHANGED_KEY_BYTES;
 use crate::storage::host::{Chunk, Rows};
-
-/// The encoded keys of a backlog take no more than this.
-const MOST_BYTES: usize = 64 << 20;
 
 type Key = Box<[u8]>;
 
@@ -64,7 +62,7 @@ impl Watch {
     /// How much of its limit the backlog takes.
     pub fn fullness(&self) -> f64 {
         let Keys { count, bytes, .. } = *self.changed.borrow();
-        (count as f64 / self.most_keys as f64).max(bytes as f64 / MOST_BYTES as f64)
+        (count as f64 / self.most_keys as f64).max(bytes as f64 / CHANGED_KEY_BYTES as f64)
     }
 
     /// Returns whether the statement may go on.

@@ -224,13 +224,10 @@ t.test('the writes of a dead master are reported when they land on newer ones', 
     leave_behind(cluster)
     cluster.a1:kill()
     -- It keeps trying to reach a1 from now on.
-    cluster.a2:call(
-        'box.cfg',
-        {
-            replication = { cluster.a1.config.uri, cluster.a2.config.uri },
-            replication_connect_timeout = 0.1,
-        }
-    )
+    cluster.a2:call('box.cfg', {
+        replication = { cluster.a1.config.uri, cluster.a2.config.uri },
+        replication_connect_timeout = 0.1,
+    })
     cluster:set_writable(cluster.a2, true)
     t.eq(raise(cluster, 1), 1)
     cluster:start_storage(cluster.a1)

@@ -2,6 +2,7 @@
 -- write only the default timeout.
 
 local Cluster = require('harness.cluster')
+local command = require('operators.command')
 local probe = require('harness.probe')
 local t = require('harness.test')
 local transfers = require('harness.transfers')
@@ -57,8 +58,8 @@ local function start(options)
     return cluster
 end
 
-local function large_transfer(node)
-    return node:call('vshard.storage._call', 'report', { part = 'state' }).large_transfers[1]
+local function large_transfer(cluster)
+    return cluster.router:call('vshard.router.cluster_status').rebalancer.large_transfers[1]
 end
 
 -- Starts sending bucket 1, and returns once its rows have been read and some have arrived. The
@@ -100,7 +101,7 @@ end
 
 for _, engine in ipairs({ 'memtx', 'vinyl' }) do
     t.test(
-        ('%s: writes with no reference, and rows that change their bucket, arrive'):format(engine),
+        ('%s: unreferenced writes, and rows that change their bucket, arrive'):format(engine),
         function()
             local cluster = start({ engine = engine })
             cluster.a1:call('app.put', 7, 2, 'comes in')
@@ -117,7 +118,7 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
                 kv:insert({ 8, 1 })
                 kv:delete(8)
             end)
-            local expected, status = rows_of(cluster.a1), large_transfer(cluster.a1)
+            local expected, status = rows_of(cluster.a1), large_transfer(cluster)
             t.eq({ status.phase, status.backlog, status.rows }, { 'catching_up', 5, 5000 })
             t.eq({ finish() }, { true })
             t.eq(rows_of(cluster.b1), expected)
@@ -149,7 +150,7 @@ t.test('the hand-over waits for a transaction that is open, and refuses a later 
     end)
     local finished = probe.background(finish)
     t.wait('the hand-over', function()
-        return large_transfer(cluster.a1).phase == 'handing_over'
+        return large_transfer(cluster).phase == 'handing_over'
     end)
     t.throws('TRANSFER_IS_IN_PROGRESS', cluster.a1.call, cluster.a1, 'app.put', 1e6 + 3, 1, 'late')
     cluster.a1:exec(function()
@@ -253,7 +254,7 @@ end)
 local function check_next_is_locked(cluster, reason, rows)
     transfers.wait_holding(cluster.b1, 1, 'absent', 0)
     local finish = pause_copy(cluster)
-    t.contains(large_transfer(cluster.a1).locked_because, reason)
+    t.contains(large_transfer(cluster).locked_because, reason)
     t.eq(transfers.holding(cluster.a1, 1), { 'sending', rows })
     t.eq({ finish() }, { true })
     t.eq(transfers.holding(cluster.b1, 1), { 'active', rows })
@@ -352,12 +353,18 @@ t.test('the byte rate paces the copy itself, and the bucket takes writes meanwhi
     cluster.a.config.weight = 0
     cluster:apply()
     local status = t.wait('the first chunk', function()
-        local transfer = large_transfer(cluster.a1)
+        local transfer = large_transfer(cluster)
         return transfer.rows > 0 and transfer
     end)
     t.eq({ status.bucket, status.phase, status.total_rows }, { 1, 'copying', 5000 })
     t.eq(probe.writer(cluster.router, 1), 'a1')
-    t.ok(large_transfer(cluster.a1).rows < 5000)
+    t.ok(large_transfer(cluster).rows < 5000)
+    local file = command.file('cluster.json', require('json').encode(cluster.config))
+    t.contains(command.run({ 'status', file }), 'of 5,000 rows copied')
+    local metrics = cluster.a1:exec(function()
+        return require('vshard.metrics').prometheus()
+    end)
+    t.ok(metrics:match('\nvshard_storage_transfer_pauses_total%b{} 1\n'), metrics)
     cluster.config.rebalancer_max_bytes_per_second = nil
     cluster:apply()
     transfers.wait_counts(cluster, { a = 0, b = 30 })

@@ -1,4 +1,4 @@
--- What the rebalancer and the bootstrap do around a bucket, a replica or a move that is out of line.
+-- What the rebalancer and the bootstrap do about a bucket, replica or move that is out of line.
 
 local Cluster = require('harness.cluster')
 local fiber = require('fiber')

@@ -66,6 +66,7 @@ function parts.state()
         position = { number = box.info.id, vclock = box.info.vclock, serves = state.says_master },
         rebalancer = condition.rebalancer,
         sender = condition.sender,
+        locked_bucket = condition.locked_bucket,
         large_transfers = condition.large_transfers,
         sent_by_hand = condition.sent_by_hand,
         bytes = sizes.total_bytes(),
