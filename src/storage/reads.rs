@@ -6,11 +6,12 @@
 //! that, but the record does: a source gives a bucket away only once every instance that its
 //! master waits for has locked it. So where it is still `active` or `pinned`, it has not left.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use super::error::refusal;
 use super::host::{Host, Time};
-use super::wait::Wait;
+use super::wait::{Finally, Signal, Wait};
 use super::{Error, Result, Storage, Vclock};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
@@ -23,6 +24,10 @@ const GIVE_UP_TIME: Time = 1.0;
 pub struct Reads {
     /// The position that the last wait did not reach, and when it ended.
     missed: RefCell<Option<(Vclock, Time)>>,
+    /// The calls that wait, each with its position.
+    waiting: RefCell<Vec<Rc<(Vclock, Signal)>>>,
+    /// One of them is watching replication for all.
+    is_watched: Cell<bool>,
 }
 
 impl<H: Host> Storage<H> {
@@ -52,6 +57,36 @@ impl<H: Host> Storage<H> {
         })
     }
 
+    /// Like `await_own`. Replication is polled, and many calls that each did that would keep this
+    /// instance from catching up. So one polls, and wakes each of the others when its turn comes.
+    async fn await_position(&self, position: &Vclock, deadline: Time) -> bool {
+        let (reads, host) = (&self.reads, &self.host);
+        let (own, is_watcher) = (Rc::new((position.clone(), Signal::default())), Cell::new(false));
+        reads.waiting.borrow_mut().push(own.clone());
+        let _leave = Finally(|| {
+            reads.waiting.borrow_mut().retain(|other| !Rc::ptr_eq(other, &own));
+            reads.is_watched.set(reads.is_watched.get() && !is_watcher.get());
+            let next = reads.waiting.borrow().last().cloned();
+            next.filter(|_| !reads.is_watched.get()).inspect(|next| next.1.announce());
+        });
+        loop {
+            let reached = host.vclock();
+            if is_watcher.get() {
+                let waiting = reads.waiting.borrow().clone();
+                waiting.iter().filter(|w| reached.covers(&w.0)).for_each(|w| w.1.announce());
+            }
+            if reached.covers(position) || host.now() >= deadline {
+                return reached.covers(position);
+            }
+            is_watcher.set(is_watcher.get() || !reads.is_watched.replace(true));
+            if is_watcher.get() {
+                host.progress(deadline).await;
+            } else {
+                host.by(deadline, own.1.next()).await;
+            }
+        }
+    }
+
     /// Succeeds once this instance has a session's writes to this replicaset. A master is no
     /// exception: its predecessor may have taken them.
     pub async fn await_session(&self, position: &Vclock, patience: Time) -> Result {
@@ -59,7 +94,7 @@ impl<H: Host> Storage<H> {
             return Ok(());
         }
         if !self.is_far_behind() {
-            if self.await_own(position, self.host.after(patience)).await {
+            if self.await_position(position, self.host.after(patience)).await {
                 return Ok(());
             }
             self.reads.missed.replace(Some((position.clone(), self.host.now())));

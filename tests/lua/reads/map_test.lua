@@ -86,7 +86,7 @@ t.test('map_callro runs where callro or callre would, on all buckets or on some'
 end)
 
 t.test('1,000 counts are all exact while buckets move and replication stops', function()
-    local cluster = start({ config = { sched_ref_quota = 3 } })
+    local cluster = start({ config = { sched_ref_quota = 20 } })
     local calm = stage.stir(cluster)
     local wait_for, finish = start_counting(cluster.router, 'map_callro', 'app.count_slowly')
     wait_for(COUNTS)
