@@ -29,12 +29,12 @@ local function count(cluster, opts, func)
     return { total, table.concat(names, ' ') }
 end
 
--- Five fibers count rows until `app.is_over`.
+-- Twenty fibers count rows until `app.is_over`.
 local function start_counting(router, method, func)
     router:exec(function(name, counter, opts)
         local tally = { calls = 0, by_replicas = 0, by_masters = 0, totals = {} }
         app.tally, app.fibers, app.is_over = tally, {}, false
-        for i = 1, 5 do
+        for i = 1, 20 do
             app.fibers[i] = require('fiber').new(function()
                 while not app.is_over do
                     local results, err = vshard.router[name](counter, {}, opts)
