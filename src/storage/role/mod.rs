@@ -77,7 +77,7 @@ impl<H: Host> Storage<H> {
                 && self.host.term().is_none()
                 && self.place().config.master_catch_up_timeout > 0.0
                 && !self.is_being_handed_over_to()
-                && !self.others().is_empty();
+                && !self.others().iter().all(|id| self.is_spent(id));
             role.take_over.is_under_way.set(must_take_over);
             if is_master && !must_take_over {
                 self.begin_serving();

@@ -108,6 +108,11 @@ impl<H: Host> Storage<H> {
         }
     }
 
+    /// It is dead, and nothing that it had sent is still waiting to be applied.
+    pub(super) fn is_spent(&self, id: &InstanceId) -> bool {
+        self.host.is_down(id) && self.host.stream(id) != Stream::Flowing
+    }
+
     fn word_of(&self, id: &InstanceId) -> Word {
         self.role.take_over.words.borrow().get(id).cloned().unwrap_or_default()
     }
@@ -154,8 +159,7 @@ impl<H: Host> Storage<H> {
                 Word::Final(theirs) | Word::AtLeast(theirs) if !host.vclock().covers(theirs) => {
                     stream == Stream::Stopped && silence >= SILENCE
                 }
-                // What a dead master had sent may still be waiting to be applied.
-                _ => silence >= SILENCE || host.is_down(id) && stream != Stream::Flowing,
+                _ => silence >= SILENCE || self.is_spent(id),
             };
             if is_done {
                 return;
