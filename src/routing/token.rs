@@ -1,5 +1,5 @@
 //! What a session has written: a position in the replication of each replicaset that it wrote to.
-//! src/storage/reads.rs says why that is enough while buckets move.
+//! src/storage/reads/session.rs says why that is enough while buckets move.
 
 use std::collections::BTreeMap;
 

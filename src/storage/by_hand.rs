@@ -2,7 +2,7 @@
 
 use super::error::refusal;
 use super::host::{Change, Host, Time};
-use super::replicas::Pacer;
+use super::replication::replicas::Pacer;
 use super::transfer::SendOptions;
 use super::wait::Wait;
 use super::{Error, Result, Storage};

@@ -6,27 +6,19 @@
 
 pub mod bootstrap;
 mod by_hand;
-mod collector;
 mod condition;
 mod error;
 pub mod host;
-mod lease;
-pub mod map;
 pub mod peers;
 mod place;
 mod reads;
 mod rebalancer;
 mod records;
 mod recovery;
-mod replicas;
+mod replication;
 mod role;
-mod room;
 mod service;
-mod sizes;
-mod survivors;
 pub mod transfer;
-pub mod turns;
-mod vclock;
 pub mod wait;
 pub mod wire;
 
@@ -37,8 +29,9 @@ pub use condition::Condition;
 pub use error::{Code, Details, Error, Field, Origin, Result};
 pub use host::Host;
 pub use place::Place;
+pub use reads::{map, turns};
+pub use replication::vclock::Vclock;
 pub use role::{Succession, switchover};
-pub use vclock::Vclock;
 
 use host::{Session, Time};
 use service::Service;
@@ -53,19 +46,19 @@ pub struct Storage<H> {
     /// Announces a change of the role or of `_bucket`, and the end of what others wait for.
     changed: wait::Signal,
     role: role::Role,
-    survivors: survivors::Survivors,
-    leases: lease::Leases,
+    survivors: replication::survivors::Survivors,
+    leases: replication::lease::Leases,
     records: records::Records,
     turns: turns::Turns,
-    reads: reads::Reads,
+    reads: reads::session::Reads,
     outgoing: transfer::Outgoing,
     intakes: transfer::Intakes,
     recovery: recovery::Recovery,
-    collector: collector::Collector,
+    collector: recovery::collector::Collector,
     rebalancer: rebalancer::Rebalancer,
     mover: rebalancer::Mover,
-    room: room::Room,
-    sizes: sizes::Sizes,
+    room: transfer::room::Room,
+    sizes: rebalancer::sizes::Sizes,
 }
 
 impl<H: Host> Storage<H> {

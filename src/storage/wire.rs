@@ -62,6 +62,7 @@ macro_rules! commands {
                 const WAY: Way = Way::$way;
                 type Answer = $answer;
 
+                #[allow(clippy::unused_unit)]
                 fn arguments(&self) -> impl Serialize {
                     ($(&self.$field,)*)
                 }

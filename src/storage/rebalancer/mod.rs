@@ -2,17 +2,18 @@
 //! and hands them to their sources.
 
 mod basis;
-mod load;
 mod mover;
 mod placement;
+mod report;
+pub mod sizes;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
 
-pub use load::{LoadReport, UpstreamLoad};
 pub use mover::{Choice, Mover, Progress, Routes};
+pub use report::{LoadReport, UpstreamLoad};
 
 use self::basis::Basis;
 use super::error::Origin;

@@ -7,8 +7,8 @@ use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
 use crate::storage::host::{Host, Time};
+use crate::storage::replication::survivors::Reach;
 use crate::storage::role::Reign;
-use crate::storage::survivors::Reach;
 use crate::storage::wait::Wait;
 use crate::storage::{Result, Storage};
 

@@ -3,6 +3,7 @@
 
 mod answer;
 mod ask;
+pub mod collector;
 mod verdict;
 
 use std::cell::RefCell;

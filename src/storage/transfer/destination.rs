@@ -18,7 +18,7 @@ use crate::iproto::scan;
 use crate::storage::error::{Code, refusal};
 use crate::storage::host::{Change, FOREVER, Host, Level, Rows, Session, Time};
 use crate::storage::records::admission;
-use crate::storage::replicas::Pacer;
+use crate::storage::replication::replicas::Pacer;
 use crate::storage::role::Reign;
 use crate::storage::wait::{Finally, Signal, Wait};
 use crate::storage::{Result, Storage};

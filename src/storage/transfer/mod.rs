@@ -5,6 +5,7 @@ mod destination;
 mod live;
 mod outgoing;
 mod receiver;
+pub(super) mod room;
 mod source;
 mod upstream_destination;
 mod watch;

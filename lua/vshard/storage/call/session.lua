@@ -1,4 +1,4 @@
--- A call of a router's session. src/storage/reads.rs says when this instance may serve it.
+-- A call of a router's session. src/storage/reads/session.rs says when this instance may serve it.
 
 local driver = require('vshard.driver')
 local state = require('vshard.storage.state')

@@ -7,16 +7,16 @@
 use std::cell::{LazyCell, RefCell};
 use std::collections::BTreeMap;
 
-use super::error::refusal;
-use super::host::{Change, FOREVER, Host, Time};
-use super::replicas::Pacer;
-use super::role::Reign;
-use super::service::{Next, Service};
-use super::survivors::Reach;
-use super::wait::Wait;
-use super::{Result, Storage};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
+use crate::storage::error::refusal;
+use crate::storage::host::{Change, FOREVER, Host, Time};
+use crate::storage::replication::replicas::Pacer;
+use crate::storage::replication::survivors::Reach;
+use crate::storage::role::Reign;
+use crate::storage::service::{Next, Service};
+use crate::storage::wait::Wait;
+use crate::storage::{Result, Storage};
 
 const REPLICA_TIME: Time = 10.0;
 /// Replicas that need longer for a `garbage` record are asked again later.
@@ -55,12 +55,12 @@ impl<H: Host> Storage<H> {
     }
 
     /// Whether these many garbage records all have no rows.
-    pub(super) fn is_emptied(&self, garbage: u32) -> bool {
+    pub(in crate::storage) fn is_emptied(&self, garbage: u32) -> bool {
         garbage == 0 || garbage as usize == self.emptied().len()
     }
 
     /// Grows when rows of an emptied bucket may have arrived.
-    pub(super) fn strays(&self) -> u64 {
+    pub(in crate::storage) fn strays(&self) -> u64 {
         let is_provisional = self.collector.emptied.borrow().values().any(Option::is_some);
         if is_provisional { self.foreign_changes() } else { 0 }
     }
@@ -87,7 +87,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Deletes a bucket's rows, for as long as `check` passes before each transaction.
-    pub(super) async fn erase(
+    pub(in crate::storage) async fn erase(
         &self,
         id: BucketId,
         pacer: &Pacer,
@@ -145,7 +145,7 @@ impl<H: Host> Storage<H> {
         Ok(problem)
     }
 
-    pub(super) async fn collector_step(&self) -> Next {
+    pub(in crate::storage) async fn collector_step(&self) -> Next {
         let has_work = || self.has_any(|status| matches!(status, Status::Sent | Status::Garbage));
         let Some(reign) = self.custody().ok().filter(|_| has_work()) else {
             return Next::after(FOREVER);

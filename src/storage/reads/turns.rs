@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::error::refusal;
-use super::host::{Host, Session, Time};
-use super::wait::{Finally, Signal, Wait};
-use super::{Result, Storage};
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
+use crate::storage::error::refusal;
+use crate::storage::host::{Host, Session, Time};
+use crate::storage::wait::{Finally, Signal, Wait};
+use crate::storage::{Result, Storage};
 
 /// References that their routers have forgotten are looked for this often.
 const SWEEP_PAUSE: Time = 0.05;
@@ -60,7 +60,7 @@ pub struct Turns {
     moves: Side,
     /// A session is listed from its first request until it ends.
     sessions: RefCell<BTreeMap<Session, BTreeMap<ReferenceId, Reference>>>,
-    pub(super) changed: Signal,
+    pub(in crate::storage) changed: Signal,
     swept_at: Cell<Time>,
     /// At that version of `_bucket`: how many buckets were garbage, if all others were writable.
     settled: Cell<Option<(u64, Option<u32>)>>,
@@ -89,7 +89,7 @@ impl Turns {
         self.sessions.borrow_mut().get_mut(&session)?.remove(id)
     }
 
-    pub(super) fn end_session(&self, session: Session) {
+    pub(in crate::storage) fn end_session(&self, session: Session) {
         let references = self.sessions.borrow_mut().remove(&session).unwrap_or_default();
         references.values().for_each(|_| self.leave(&self.references));
     }
@@ -157,7 +157,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Whether every map-reduce call has ended in time.
-    pub(super) async fn await_no_references(&self, deadline: Time) -> bool {
+    pub(in crate::storage) async fn await_no_references(&self, deadline: Time) -> bool {
         let (turns, host) = (&self.turns, &self.host);
         while turns.references.holding.get() > 0 && host.now() < deadline {
             host.by(deadline.min(host.after(SWEEP_PAUSE)), turns.changed.next()).await;
@@ -166,14 +166,17 @@ impl<H: Host> Storage<H> {
         turns.references.holding.get() == 0
     }
 
-    pub(super) async fn await_no_moves(&self, deadline: Time) {
+    pub(in crate::storage) async fn await_no_moves(&self, deadline: Time) {
         self.host
             .until(&self.turns.changed, deadline, || self.turns.moves.holding.get() == 0)
             .await;
     }
 
     /// A transfer's turn, which lasts until it is dropped.
-    pub(super) async fn begin_move(&self, deadline: Time) -> Result<impl Drop + use<H>> {
+    pub(in crate::storage) async fn begin_move(
+        &self,
+        deadline: Time,
+    ) -> Result<impl Drop + use<H>> {
         if !self.enter(Kind::Move, deadline).await {
             return Err(refusal!(StorageIsReferenced));
         }
@@ -183,7 +186,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// False if the turn has not come by `wait_until`.
-    pub(super) async fn add_reference(
+    pub(in crate::storage) async fn add_reference(
         &self,
         session: Session,
         id: ReferenceId,
@@ -208,13 +211,13 @@ impl<H: Host> Storage<H> {
         Err(refusal!(StorageRefAdd, reason))
     }
 
-    pub(super) fn check_reference(&self, session: Session, id: &ReferenceId) -> Result {
+    pub(in crate::storage) fn check_reference(&self, session: Session, id: &ReferenceId) -> Result {
         let sessions = self.turns.sessions.borrow();
         let is_held = sessions.get(&session).is_some_and(|held| held.contains_key(id));
         if is_held { Ok(()) } else { Err(refusal!(StorageRefUse, NO_SUCH_REFERENCE)) }
     }
 
-    pub(super) fn drop_reference(&self, session: Session, id: &ReferenceId) -> Result {
+    pub(in crate::storage) fn drop_reference(&self, session: Session, id: &ReferenceId) -> Result {
         self.turns.remove(session, id).ok_or_else(|| refusal!(StorageRefDel, NO_SUCH_REFERENCE))?;
         self.turns.leave(&self.turns.references);
         Ok(())
@@ -247,7 +250,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// No transfer waits for its turn, or has had one lately.
-    pub(super) fn is_quiet(&self) -> bool {
+    pub(in crate::storage) fn is_quiet(&self) -> bool {
         self.turns.moves.waiting.get() == 0 && self.turns.references.streak.get() >= QUIET_STREAK
     }
 

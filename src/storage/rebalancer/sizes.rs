@@ -5,12 +5,12 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included};
 
-use super::host::{Host, Time, Weighing};
-use super::wait::{Finally, Signal, Wait};
-use super::{Error, Result, Storage};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::rebalancer::size::{BucketSize, SizeList, SizeReport};
+use crate::storage::host::{Host, Time, Weighing};
+use crate::storage::wait::{Finally, Signal, Wait};
+use crate::storage::{Error, Result, Storage};
 
 /// Buckets that are measured between two looks at those that have arrived.
 const PAGE: usize = 32;
@@ -42,7 +42,7 @@ pub struct Sizes {
 
 impl Sizes {
     /// A change that is then rolled back is put right by the next pass.
-    pub(super) fn note_change(&self, id: BucketId, status: Option<Status>) {
+    pub(in crate::storage) fn note_change(&self, id: BucketId, status: Option<Status>) {
         let mut known = self.known.borrow_mut();
         if !status.is_some_and(Status::is_readable) {
             known.remove(&id);
@@ -130,7 +130,7 @@ impl<H: Host> Storage<H> {
 
     /// Answers once the sizes are as fresh as they will get, or after the timeout with those
     /// that there are.
-    pub(super) async fn await_sizes(&self, timeout: Time) -> Result<SizeReport> {
+    pub(in crate::storage) async fn await_sizes(&self, timeout: Time) -> Result<SizeReport> {
         self.check_master()?;
         self.refresh_sizes();
         let (sizes, deadline) = (&self.sizes, self.host.after(timeout.min(LONGEST_WAIT)));

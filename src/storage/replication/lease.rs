@@ -8,14 +8,14 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 
-use super::Result;
-use super::Storage;
-use super::error::refusal;
-use super::host::{FOREVER, Host, Time};
-use super::peers::Peers;
-use super::wait::Wait;
-use super::wire::{Position, TakeLease};
 use crate::config::InstanceId;
+use crate::storage::Result;
+use crate::storage::Storage;
+use crate::storage::error::refusal;
+use crate::storage::host::{FOREVER, Host, Time};
+use crate::storage::peers::Peers;
+use crate::storage::wait::Wait;
+use crate::storage::wire::{Position, TakeLease};
 
 const LEASE_TIME: Time = 0.5;
 /// A holder counts on this part of it, since two clocks may not run at quite the same rate.
@@ -38,7 +38,7 @@ impl Leases {
 
 impl<H: Host> Storage<H> {
     /// The holder must reach the position before it counts on the lease.
-    pub(super) async fn grant_lease(&self, holder: InstanceId) -> Result<Position> {
+    pub(in crate::storage) async fn grant_lease(&self, holder: InstanceId) -> Result<Position> {
         let reign = self.await_authority().await?;
         self.await_replicas(self.host.after(LEASE_TIME)).await?;
         // The position leaves out a lock that is on its way to the log.
@@ -70,13 +70,13 @@ impl<H: Host> Storage<H> {
     }
 
     /// Whether a bucket that is `active` here cannot have left, at this moment.
-    pub(super) fn has_lease(&self) -> bool {
+    pub(in crate::storage) fn has_lease(&self) -> bool {
         self.host.term().is_none() || self.host.now() < self.leases.own_until.get()
     }
 
     /// Returns `has_lease`. It renews one that is half over, without waiting for that.
     /// A master waits for as long as it takes, since a reader has nobody else to turn to.
-    pub(super) async fn await_lease(&self, patience: Time) -> bool {
+    pub(in crate::storage) async fn await_lease(&self, patience: Time) -> bool {
         let deadline = self.host.after(if self.is_master() { FOREVER } else { patience });
         let leases = &self.leases;
         let is_due = self.host.after(LEASE_TIME / 2.0) > leases.own_until.get();
@@ -94,7 +94,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until no instance counts on a lease without having what this one has now.
-    pub(super) async fn outwait_leases(&self) {
+    pub(in crate::storage) async fn outwait_leases(&self) {
         if self.host.term().is_none() {
             return;
         }

@@ -5,15 +5,15 @@ use std::cell::Cell;
 
 use futures_util::future::join_all;
 
-use super::error::refusal;
-use super::host::{Host, Kind, Link, Time, Weighing};
-use super::peers::Peers;
-use super::wait::{Finally, Wait};
-use super::wire::GetMemory;
-use super::{Result, Storage};
 use crate::bucket::BucketId;
 use crate::config::InstanceId;
 use crate::rebalancer::size::{FULL_PERCENT, Memory};
+use crate::storage::error::refusal;
+use crate::storage::host::{Host, Kind, Link, Time, Weighing};
+use crate::storage::peers::Peers;
+use crate::storage::wait::{Finally, Wait};
+use crate::storage::wire::GetMemory;
+use crate::storage::{Result, Storage};
 use crate::text::bytes;
 
 /// What the replicas have said of their memory is believed for this long.
@@ -30,7 +30,7 @@ pub struct Room {
 
 impl<H: Host> Storage<H> {
     /// The memory that buckets take here, and so will take at their destination.
-    pub(super) async fn memory_of(&self, ids: &[BucketId]) -> Result<u64> {
+    pub(in crate::storage) async fn memory_of(&self, ids: &[BucketId]) -> Result<u64> {
         Ok(self.host.weigh(ids, Weighing::Memory).await?.iter().map(|size| size.memory).sum())
     }
 
@@ -49,7 +49,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Sets memory aside until the result is dropped. An earlier release tells no `need`.
-    pub(super) async fn reserve_room(
+    pub(in crate::storage) async fn reserve_room(
         &self,
         ids: &[BucketId],
         need: Option<u64>,

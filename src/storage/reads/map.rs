@@ -3,13 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::host::{Host, Session, Time};
-use super::turns::ReferenceId;
-use super::wait::Wait;
-use super::{Error, Result, Storage};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
+use crate::storage::host::{Host, Session, Time};
+use crate::storage::turns::ReferenceId;
+use crate::storage::wait::Wait;
+use crate::storage::{Error, Result, Storage};
 
 /// A wait for a bucket that is known to be stuck ends after this part of the timeout, so that
 /// the caller hears the cause rather than its own timeout.
@@ -101,7 +101,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Answers with the number of buckets here.
-    pub(super) async fn reference_all(
+    pub(in crate::storage) async fn reference_all(
         &self,
         session: Session,
         id: ReferenceId,
@@ -119,7 +119,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Keeps no reference if all the buckets have left.
-    pub(super) async fn reference_buckets(
+    pub(in crate::storage) async fn reference_buckets(
         &self,
         session: Session,
         id: ReferenceId,
@@ -142,7 +142,7 @@ impl<H: Host> Storage<H> {
         Ok(Granted::Yes(Departures { is_done: (moved.len() < ids.len()).then_some(true), moved }))
     }
 
-    pub(super) fn check_buckets(
+    pub(in crate::storage) fn check_buckets(
         &self,
         session: Session,
         id: &ReferenceId,

@@ -9,12 +9,12 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use super::error::refusal;
-use super::host::{Host, Time};
-use super::wait::{Finally, Signal, Wait};
-use super::{Error, Result, Storage, Vclock};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
+use crate::storage::error::refusal;
+use crate::storage::host::{Host, Time};
+use crate::storage::wait::{Finally, Signal, Wait};
+use crate::storage::{Error, Result, Storage, Vclock};
 
 /// After a wait in vain, reads are turned away at once for this long, unless what was waited for
 /// arrives. So a replica that is far behind costs a read one round trip, and no wait.
@@ -36,7 +36,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Fails on an instance that no transfer waits for: its records prove nothing.
-    pub(super) fn check_waited_for(&self) -> Result {
+    pub(in crate::storage) fn check_waited_for(&self) -> Result {
         if self.host.is_anonymous(&self.place().instance) || self.host.number() == 0 {
             return Err(self.behind("it is anonymous, so buckets leave without its knowledge"));
         }
@@ -44,7 +44,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// With elections, a transfer waits only for a quorum and for the holders of leases.
-    pub(super) async fn check_lease(&self, patience: Time) -> Result {
+    pub(in crate::storage) async fn check_lease(&self, patience: Time) -> Result {
         if self.await_lease(patience).await {
             return Ok(());
         }

@@ -8,14 +8,14 @@ use std::cell::Cell;
 
 use futures_util::future::join_all;
 
-use super::error::Origin;
-use super::host::{FOREVER, Host, Session, Time};
-use super::peers::Peers;
-use super::role::Reign;
-use super::wait::Wait;
-use super::wire::Info;
-use super::{Result, Storage};
 use crate::config::InstanceId;
+use crate::storage::error::Origin;
+use crate::storage::host::{FOREVER, Host, Session, Time};
+use crate::storage::peers::Peers;
+use crate::storage::role::Reign;
+use crate::storage::wait::Wait;
+use crate::storage::wire::Info;
+use crate::storage::{Result, Storage};
 
 /// An instance that no stream of replication reaches gets this long to answer.
 const PROBE_TIME: Time = 0.2;
@@ -83,7 +83,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// The other instances that must be heard, and those that may be done without.
-    pub(super) async fn roll_call(&self) -> (Vec<InstanceId>, Vec<InstanceId>) {
+    pub(in crate::storage) async fn roll_call(&self) -> (Vec<InstanceId>, Vec<InstanceId>) {
         let mut present = self.others();
         if !self.survivors.are_ours() && self.host.election().is_none() {
             return (present, Vec::new());
@@ -93,7 +93,7 @@ impl<H: Host> Storage<H> {
         (present, gone)
     }
 
-    pub(super) async fn reach(&self, deadline: Time) -> Reach {
+    pub(in crate::storage) async fn reach(&self, deadline: Time) -> Reach {
         let (outcome, reach) = if self.host.election().is_some() {
             (self.await_replicas(deadline).await, Reach::All)
         } else {
@@ -104,7 +104,7 @@ impl<H: Host> Storage<H> {
         outcome.map_or(Reach::Unknown, |()| reach)
     }
 
-    pub(super) fn set_heir(&self, is_heir: bool) {
+    pub(in crate::storage) fn set_heir(&self, is_heir: bool) {
         let heir_in = is_heir.then(|| self.reign());
         if self.survivors.heir_in.replace(heir_in) != heir_in {
             self.note_buckets(true);
@@ -113,16 +113,16 @@ impl<H: Host> Storage<H> {
 
     /// Fails unless this instance has authority or is an heir, and has been master all through
     /// `reign`.
-    pub(super) fn check_custody(&self, reign: Reign) -> Result {
+    pub(in crate::storage) fn check_custody(&self, reign: Reign) -> Result {
         let is_heir = reign == self.reign() && self.survivors.heir_in.get() == Some(reign);
         if is_heir { Ok(()) } else { self.check_authority(reign) }
     }
 
-    pub(super) fn custody(&self) -> Result<Reign> {
+    pub(in crate::storage) fn custody(&self) -> Result<Reign> {
         self.check_custody(self.reign()).map(|()| self.reign())
     }
 
-    pub(super) async fn await_custody(&self) -> Result<Reign> {
+    pub(in crate::storage) async fn await_custody(&self) -> Result<Reign> {
         let is_decided = || !self.is_master() || self.custody().is_ok();
         self.host.until(&self.changed, self.host.after(HEIR_PATIENCE), is_decided).await;
         self.custody()

@@ -8,17 +8,17 @@ use futures_util::StreamExt;
 use futures_util::future::{join_all, select};
 use futures_util::stream::FuturesUnordered;
 
-use super::error::refusal;
-use super::host::{Election, Host, Kind, Link, Time};
-use super::peers::Peers;
-use super::wait::Wait;
-use super::wire::{
-    BucketTestGc, BucketTestSend, Checkpoint, InUse, Position, Progress, ReplicaWait, Timeout,
-};
-use super::{Error, Result, Storage, Vclock};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::InstanceId;
+use crate::storage::error::refusal;
+use crate::storage::host::{Election, Host, Kind, Link, Time};
+use crate::storage::peers::Peers;
+use crate::storage::wait::Wait;
+use crate::storage::wire::{
+    BucketTestGc, BucketTestSend, Checkpoint, InUse, Position, Progress, ReplicaWait, Timeout,
+};
+use crate::storage::{Error, Result, Storage, Vclock};
 
 /// A replica that applies nothing for this long is given up on. One that is behind is waited for.
 const STALL_TIME: Time = 3.0;
@@ -48,7 +48,7 @@ pub struct Pacer {
 
 impl<H: Host> Storage<H> {
     /// The instances that could succeed this one.
-    pub(super) fn others(&self) -> Vec<InstanceId> {
+    pub(in crate::storage) fn others(&self) -> Vec<InstanceId> {
         let place = self.place();
         let ids = place.own().instances.keys();
         ids.filter(|id| **id != place.instance && !self.host.is_anonymous(id)).cloned().collect()
@@ -77,7 +77,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until this instance has reached a position.
-    pub(super) async fn await_own(&self, position: &Vclock, deadline: Time) -> bool {
+    pub(in crate::storage) async fn await_own(&self, position: &Vclock, deadline: Time) -> bool {
         while !self.host.vclock().covers(position) {
             if self.host.now() >= deadline {
                 return false;
@@ -88,7 +88,12 @@ impl<H: Host> Storage<H> {
     }
 
     /// A replica's side of the wait: answers with its own position.
-    pub(super) async fn answer_wait(&self, wanted: Vclock, master: u32, timeout: Time) -> Progress {
+    pub(in crate::storage) async fn answer_wait(
+        &self,
+        wanted: Vclock,
+        master: u32,
+        timeout: Time,
+    ) -> Progress {
         let (host, deadline) = (&self.host, self.host.after(timeout.min(ROUND_TIME)));
         let is_following = host.is_following(master);
         if is_following {
@@ -176,7 +181,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until each instance has all that this one has now, and then runs `job` for it.
-    pub(super) async fn await_each<T>(
+    pub(in crate::storage) async fn await_each<T>(
         &self,
         instances: &[InstanceId],
         deadline: Time,
@@ -230,12 +235,12 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until whichever instance becomes master next has all that this one has now.
-    pub(super) async fn await_replicas(&self, deadline: Time) -> Result {
+    pub(in crate::storage) async fn await_replicas(&self, deadline: Time) -> Result {
         Box::pin(self.await_replicas_and(deadline, async |_| Ok(()))).await
     }
 
     /// Gives the replicas that are within reach the time to get to `wanted`.
-    pub(super) async fn favour_replicas(&self, wanted: &Vclock, deadline: Time) {
+    pub(in crate::storage) async fn favour_replicas(&self, wanted: &Vclock, deadline: Time) {
         let mut instances = self.others();
         instances.retain(|id| !self.host.is_down(id));
         let job = async |link: &H::Link| self.await_replica(link, wanted, deadline).await;
@@ -243,7 +248,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Called for each chunk that is stored or deleted. It guards no row, so it cannot fail.
-    pub(super) async fn pace(&self, pacer: &Pacer) {
+    pub(in crate::storage) async fn pace(&self, pacer: &Pacer) {
         pacer.chunks.update(|chunks| chunks.wrapping_add(1));
         if pacer.chunks.get().is_multiple_of(PACE_CHUNKS)
             && let Some(wanted) = pacer.position.replace(Some(self.host.vclock()))
@@ -253,7 +258,11 @@ impl<H: Host> Storage<H> {
     }
 
     /// A replica's side of `settle_replicas`.
-    pub(super) async fn answer_settle(&self, ids: &[BucketId], timeout: Time) -> Result<Position> {
+    pub(in crate::storage) async fn answer_settle(
+        &self,
+        ids: &[BucketId],
+        timeout: Time,
+    ) -> Result<Position> {
         let own = &self.place().instance;
         if let Some(&id) = ids.iter().find(|&&id| self.status(id) != Some(Status::Readonly)) {
             return Err(refusal!(WrongBucket, id, format!("it is not locked on {own}")));
@@ -266,7 +275,7 @@ impl<H: Host> Storage<H> {
 
     /// Waits until no replica can write to the locked buckets, and this instance has what they
     /// wrote: a former master may still be running a write.
-    pub(super) async fn settle_replicas(
+    pub(in crate::storage) async fn settle_replicas(
         &self,
         ids: &[BucketId],
         timeout: Time,
@@ -286,7 +295,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Those of the buckets that are not given up here yet, or that calls are still reading.
-    pub(super) fn answer_in_use(&self, mut ids: Vec<BucketId>) -> InUse {
+    pub(in crate::storage) fn answer_in_use(&self, mut ids: Vec<BucketId>) -> InUse {
         ids.retain(|&id| {
             let references = self.host.references(id);
             let is_given_up =
@@ -297,7 +306,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Those of the sent buckets that a call on some replica is still reading.
-    pub(super) async fn read_on_replicas(
+    pub(in crate::storage) async fn read_on_replicas(
         &self,
         ids: &[BucketId],
         deadline: Time,
