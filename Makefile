@@ -46,7 +46,7 @@ ROCK_DIR := dist$(if $(filter 5.4,$(LUA_VERSION)),/lua5.4)
 ROCK_TREE := $(CURDIR)/build/rock-$(LUA_VERSION)
 
 .PHONY: help build module demo test lint lint-rust lint-lua test-rust test-lua format bench \
-	chaos soak scale fuzz rock rock-files install clean
+	chaos soak mutants scale fuzz rock rock-files install clean
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
 # Every feature's library has the same name in cargo's directory.
@@ -141,6 +141,9 @@ chaos: setup-run build/5.1/vshard/native.so ## Inject FAULTS real faults (1,000)
 soak: ## Run the simulator on a million seeds; SEEDS=n changes that, SEED=n replays one run
 	SEEDS=$(or $(SEEDS),1000000) \
 		cargo test --locked --release --test simulator -- --nocapture every_seed
+
+mutants: setup-run ## Plant bugs in a copy of the source, for the simulator to catch; ONLY=text picks some
+	CARGO_TARGET_DIR='$(abspath $(CARGO_TARGET_DIR))' $(TARANTOOL) tests/simulator/mutants/run.lua
 
 scale: ## Simulate 1,000 replicasets with a million buckets, and print the figures
 	cargo test --locked --release --test simulator -- --nocapture --ignored thousand

@@ -90,7 +90,7 @@ impl World {
     /// The rows that were there from the start, and that nobody has begun to write to.
     pub fn untouched_rows(&self) -> Vec<Row> {
         let ledger = self.ledger.borrow();
-        let facts = ledger.facts.iter().filter(|fact| fact.written.is_none() && !fact.is_changing);
+        let facts = ledger.facts.iter().filter(|fact| !fact.is_touched);
         facts.filter_map(|fact| fact.row).collect()
     }
 

@@ -24,6 +24,8 @@ pub struct Fact {
     pub written: Option<(HostId, u64)>,
     /// The call that made that write.
     pub call: Option<u32>,
+    /// Some write has begun, even if it was then rolled back.
+    pub is_touched: bool,
     /// A write has begun, and has not ended.
     pub is_changing: bool,
     /// A write was lost as asynchronous replication may lose it, so nothing is expected.
@@ -68,7 +70,7 @@ impl Ledger {
     }
 
     pub fn note_beginning(&mut self, entry: &Entry) {
-        self.edit(entry, |fact, _| fact.is_changing = true);
+        self.edit(entry, |fact, _| (fact.is_touched, fact.is_changing) = (true, true));
     }
 }
 

@@ -1,0 +1,254 @@
+-- Bugs that the simulator must catch. An edit is a file under src/, a place in it with one Rust
+-- expression between `<<` and `>>`, and the expression to put there.
+
+local SOURCE = 'storage/transfer/source.rs'
+local DESTINATION = 'storage/transfer/destination.rs'
+local LIVE = 'storage/transfer/live.rs'
+local VERDICT = 'storage/recovery/verdict.rs'
+local CATCH_UP = 'storage/role/catch_up.rs'
+local SWITCHOVER = 'storage/role/switchover.rs'
+
+local NO_SETTLING =
+    { SOURCE, '<<self.settle_replicas(buckets, options.drain_timeout, deadline).await>>', 'Ok(())' }
+local NO_FLUSH = { CATCH_UP, '<<self.host.flush_log().await>>', 'Ok(())' }
+local IS_WRITING = '<<self.host.is_pending(None) || self.records.writes.get() > 0>>'
+
+return {
+    -- Transfers.
+    {
+        name = 'The source does not wait for its own writes',
+        {
+            SOURCE,
+            '<<self.drain(buckets, self.within(transfer, options.drain_timeout)).await>>',
+            'vec![]',
+        },
+        { 'bucket/state.rs', 'Some(Sending | Sent) => <<references.writes > 0>>', 'false' },
+    },
+    { name = "The source does not wait for a former master's writes", NO_SETTLING },
+    {
+        name = 'The source does not wait for its replicas at all',
+        NO_SETTLING,
+        {
+            SOURCE,
+            '<<self.await_replicas(self.within(transfer, options.sync_timeout)).await>>?; self.check_untouched',
+            'Ok(())',
+        },
+    },
+    {
+        name = 'The destination calls the rows safe before its replicas have them',
+        { DESTINATION, '<<self.await_replicas(self.host.after(timeout)).await>>', 'Ok(())' },
+    },
+    {
+        name = 'Row counts and checksums are not compared',
+        { DESTINATION, '<<sent != received>>', 'false' },
+    },
+    {
+        name = 'The source activates the copy before it records sent',
+        {
+            SOURCE,
+            '<<self.turn(*reign, buckets, Status::Sent, None).await>>',
+            [[return match receiver.activate().await {
+                Ok(()) => self.turn(*reign, buckets, Status::Sent, None).await,
+                Err(error) => self.unlock(transfer).await.and(Err(error)),
+            }]],
+        },
+    },
+    {
+        name = 'The destination drops a verified copy when the source goes away',
+        {
+            DESTINATION,
+            'if <<intake.phase.get() == Phase::Open>> {',
+            'matches!(intake.phase.get(), Phase::Open | Phase::Sealed)',
+        },
+    },
+    {
+        name = 'A transfer waits for a write to a bucket that is no longer locked',
+        {
+            'storage/records.rs',
+            'held.iter().any(|&id| <<self.status(id).is_some_and(Status::is_writable)>>)',
+            'false',
+        },
+    },
+    {
+        name = 'The collector does not wait for reads on replicas',
+        { 'storage/collector.rs', '<<read_elsewhere.contains(&id)>>', 'false' },
+    },
+
+    -- Catching up, and recovery.
+    {
+        name = 'A new master does not catch up',
+        { CATCH_UP, '<<self.catch_up_with_all().await>>', 'None' },
+    },
+    {
+        name = 'Catch-up overlooks a change of _bucket that is being committed',
+        { CATCH_UP, IS_WRITING, 'false' },
+        NO_FLUSH,
+    },
+    {
+        name = 'Catch-up overlooks rows that are being stored or deleted',
+        { CATCH_UP, IS_WRITING, 'self.host.is_pending(None)' },
+        NO_FLUSH,
+    },
+    {
+        name = 'Catch-up does not ask the others again when an instance leaves the config',
+        { CATCH_UP, '<<!self.is_at(&place)>>', 'false' },
+    },
+    {
+        name = 'Recovery is not told that a transfer is running',
+        { VERDICT, 'if <<peer.is_busy>> {', 'false' },
+    },
+    {
+        name = 'Recovery asks only the peer that the record names',
+        { VERDICT, '<<evidence.surveys.len() < EMPTY_SURVEYS>>', 'false' },
+    },
+    {
+        name = 'Recovery takes the replicasets in its config for all that there are',
+        { VERDICT, '|witness| <<witness.knows_more>>', 'false' },
+        { VERDICT, 'if <<peer.is_unknown>> =>', 'false' },
+    },
+    {
+        name = 'Recovery trusts an owner whose replicas do not know that they own',
+        { VERDICT, '<<self.is_unreplicated && !self.is_on_survivors>>', 'false' },
+    },
+
+    -- A dead master.
+    {
+        name = 'A master waits for its dead predecessor',
+        { CATCH_UP, 'self.set_heir(<<is_heir>>)', 'false' },
+    },
+    {
+        name = 'An heir gives a bucket away with no binding seal',
+        { VERDICT, 'is_heir && <<peer.is_firsthand && !peer.is_in_doubt>>', 'true' },
+    },
+    {
+        name = 'A destination drops its copy on the word of an heir',
+        { VERDICT, 'if <<peer.is_in_doubt || is_heir && !peer.is_firsthand>>', 'false' },
+    },
+    {
+        name = 'The source takes a bucket back after a binding seal',
+        { SOURCE, '&& <<!transfer.is_bound.get()>>', 'true' },
+    },
+    {
+        name = 'A garbage record is deleted before every replica has it',
+        { 'storage/collector.rs', 'if <<is_everywhere>> {', 'true' },
+    },
+
+    -- Elections.
+    {
+        name = 'A leader counts itself as a quorum',
+        {
+            'storage/replicas.rs',
+            'Some(election) => <<self.await_quorum(election, deadline, job).await>>',
+            'Ok(())',
+        },
+    },
+    {
+        name = 'A transfer does not outwait leases',
+        { SOURCE, '<<self.outwait_leases().await>>', '()' },
+    },
+    {
+        name = 'A replica serves trusted reads with no lease',
+        { 'storage/lease.rs', '<<self.host.now() < self.leases.own_until.get()>>', 'true' },
+    },
+
+    -- Taking over, and switching over.
+    {
+        name = 'A new master takes writes before it has what a replica has',
+        {
+            'storage/role/take_over.rs',
+            'Word::Final(theirs) if <<host.vclock().covers(theirs)>> => true',
+            'true',
+        },
+    },
+    {
+        name = 'A new master does not wait for one that is still writing',
+        { 'storage/role/take_over.rs', 'Word::Writing => <<false>>', 'true' },
+    },
+    {
+        name = 'A switchover does not wait for writes to end',
+        { SWITCHOVER, '<<self.await_calls(deadline).await>>', 'true' },
+    },
+    {
+        name = 'A switchover does not wait for the target to have everything',
+        { SWITCHOVER, '<<self.await_target(target, deadline).await>>', 'Ok(())' },
+    },
+    {
+        name = 'A switchover rolls back when the target does not answer',
+        {
+            SWITCHOVER,
+            '<<self.ask_outcome(reign, &target.id, host.after(LAST_STEP_TIME)).await>>',
+            'Some(false)',
+        },
+    },
+
+    -- Live copies.
+    {
+        name = 'A live copy does not wait for the writes that began before it',
+        { LIVE, '<<self.await_earlier_writes().await>>', 'Ok(())' },
+    },
+    {
+        name = 'A live copy leaves out its last round',
+        { LIVE, '<<self.send_changes().await>>?; self.check()', 'Ok(())' },
+    },
+    {
+        name = 'A live copy forgets the keys of a transaction that may be rolled back',
+        { 'storage/transfer/watch.rs', 'for_each(|key| <<next.add(space, key)>>)', '()' },
+    },
+    {
+        name = 'A live copy goes on after its backlog has overflowed',
+        { 'storage/transfer/watch.rs', '<<self.flaw.set(Some(Flaw::Overflow))>>', '()' },
+    },
+
+    -- Reads and map-reduce.
+    {
+        name = "A read does not wait for its session's position",
+        { 'storage/reads.rs', '<<self.await_session(position, patience).await>>', 'Ok(())' },
+    },
+    {
+        name = "A session's read is served from a bucket that may have left",
+        {
+            'storage/reads.rs',
+            'Some(status) if <<status.is_writable()>> &&',
+            'status.is_readable()',
+        },
+    },
+    {
+        name = 'Map-reduce gets a reference while buckets are moving',
+        { 'storage/turns.rs', '(kind == Kind::Move || <<self.is_settled()>>)', 'true' },
+    },
+    {
+        name = 'A transfer begins under a map-reduce reference',
+        { 'storage/turns.rs', '<<other.holding.get() == 0>>', 'true' },
+    },
+    {
+        name = 'A transfer that arrives by replication voids no reference',
+        { 'storage/turns.rs', '<<foreign_moves != self.foreign_moves()>> ||', 'false' },
+        { 'storage/turns.rs', 'if <<foreign_moves != self.foreign_moves()>> {', 'false' },
+    },
+
+    -- Routers, the rebalancer and the bootstrap.
+    {
+        name = 'Writes are retried like reads',
+        { 'routing/retry.rs', 'Lost | TimedOut if <<attempt.is_write>>', 'false' },
+    },
+    {
+        name = 'The search does not hear a master step down',
+        {
+            'routing/search.rs',
+            'let claims = <<role.is_master || role.is_taking_over>>',
+            'role.is_master || role.is_taking_over || member.claims',
+        },
+    },
+    {
+        name = 'A rebalancer never stops',
+        {
+            'storage/rebalancer/placement.rs',
+            '<<placement.instance.as_ref() == Some(&place.instance)>>',
+            'placement.instance.as_ref() == Some(&place.instance) || self.rebalancer.service.is_running()',
+        },
+    },
+    {
+        name = 'A bootstrap believes buckets that are not committed',
+        { 'storage/bootstrap/mod.rs', '<<!self.host.is_pending(None)>>', 'true' },
+    },
+}
