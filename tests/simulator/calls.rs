@@ -55,8 +55,9 @@ impl Process {
     /// The rows of a bucket that can be written here without a conflict with another master's
     /// write, which would be no fault of the protocols. They must be as they were last written.
     fn free_rows(&self, bucket: BucketId) -> Vec<Row> {
-        // Nothing that a deposed leader writes is ever committed.
-        if self.term().is_some_and(|term| term < self.world.term_of(self.replicaset())) {
+        // Nothing that a deposed leader writes is kept.
+        let is_deposed = self.term().is_some_and(|t| t < self.world.term_of(self.replicaset()));
+        if is_deposed || !self.world.is_writable(self.id) {
             return Vec::new();
         }
         let (ledger, database) = (self.world.ledger.borrow(), self.world.database(self.id));

@@ -78,6 +78,8 @@ pub struct Database {
     /// The vclock once those are written.
     pub received: Clock,
     pub open: VecDeque<Open>,
+    /// The asynchronous transactions that were committed since the last election, with their undo.
+    pub asynchronous: Vec<(Rc<Entry>, Vec<Statement>)>,
     /// Of the last election that it knows of.
     pub term: u64,
     /// The last of its own transactions that it has begun to confirm.
@@ -113,13 +115,14 @@ impl World {
             database.log.push(entry.clone());
             drop(database);
             match entry.body {
-                Body::Transaction(_) if self.has_elections(host) => {}
-                Body::Transaction(_) => self.commit_while(host, |open| std::ptr::eq(open, &*entry)),
+                Body::Transaction(_) => {}
                 Body::Confirm(lsn) => {
                     self.commit_while(host, |open| open.term == entry.term && open.lsn <= lsn);
                 }
                 Body::Promote(position) => self.follow_election(host, &entry, position),
             }
+            let vclock = self.database(host).vclock;
+            self.commit_while(host, |open| open.is_in(vclock) && !self.is_synchronous(open));
         }
     }
 
@@ -138,6 +141,9 @@ impl World {
         while self.database(host).open.front().is_some_and(|open| is_due(&open.entry)) {
             let open = self.database(host).open.pop_front().expect("it is there");
             self.note_commit(host, &open.entry, &open.undo);
+            if self.has_elections(host) && !self.is_synchronous(&open.entry) {
+                self.database(host).asynchronous.push((open.entry.clone(), open.undo.clone()));
+            }
             self.end(host, open, true);
         }
     }

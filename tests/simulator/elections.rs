@@ -1,6 +1,9 @@
-//! Tarantool's elections, in a replicaset whose spaces are all synchronous. A transaction is
-//! committed once a quorum has it in the log. A new leader commits those that it has, and the
-//! others are rolled back. A vote takes no time here, but its news travels like any entry.
+//! Tarantool's elections. A synchronous transaction is committed once a quorum has it in the log.
+//! A new leader commits those that it has, and the others are rolled back. A vote takes no time
+//! here, but its news travels like any entry.
+//!
+//! An instance with asynchronous changes that the new leader lacks must be joined anew. Here that
+//! takes no time either: it drops them.
 
 use std::rc::Rc;
 
@@ -13,6 +16,12 @@ use crate::world::{SEATS, World, seats, trace};
 pub const QUORUM: usize = 2;
 
 impl World {
+    pub fn is_synchronous(&self, entry: &Entry) -> bool {
+        let group = &self.groups[entry.origin / SEATS];
+        let has_only_rows = || entry.statements().iter().all(|s| s.row().is_some());
+        group.has_elections && (group.has_synchronous_rows || !has_only_rows())
+    }
+
     /// The instances that hear `host` now.
     fn audience(&self, host: HostId) -> impl Iterator<Item = HostId> {
         seats(host / SEATS).filter(move |&peer| {
@@ -45,6 +54,11 @@ impl World {
         let voter = self.process(self.choose(self.audience(host).filter(may_vote))?)?;
         trace!(self, "host {host} wins term {} by the vote of host {}", term + 1, voter.id);
         self.count("elections");
+        for seat in seats(host / SEATS) {
+            let database = self.database(seat);
+            let lost = database.asynchronous.iter().filter(|(entry, _)| !entry.is_in(position));
+            lost.for_each(|(entry, _)| self.ledger.borrow_mut().forfeit(entry));
+        }
         let mut entry = self.database(host).next_entry(host, Body::Promote(position), None);
         Rc::get_mut(&mut entry).expect("it is new").term = term + 1;
         self.database(host).enqueue(entry);
@@ -64,6 +78,14 @@ impl World {
         self.database(host).term = promotion.term;
         self.roll_back_while(host, |entry| !entry.is_in(position));
         self.commit_while(host, |_| true);
+        let mut database = self.database(host);
+        for (entry, undo) in std::mem::take(&mut database.asynchronous).iter().rev() {
+            if !entry.is_in(position) {
+                trace!(self, "host {host} drops #{} of host {}", entry.lsn, entry.origin);
+                database.tables.undo(undo);
+            }
+        }
+        drop(database);
         self.machines[host].is_leader.set(promotion.origin == host);
         self.refresh_role(host);
         self.announce(host, false);

@@ -69,6 +69,8 @@ pub struct Faults {
     pub failed_write_percent: u32,
     pub long_call_percent: u32,
     pub lost_chunk_percent: u32,
+    /// The chance that a connection breaks just after a step of a transfer or a switchover.
+    pub lost_answer_percent: u32,
     /// The chance that a read of rows yields.
     pub yield_percent: u32,
     /// The chance that a write or a yield draws a fault on its replicaset.
@@ -138,6 +140,14 @@ impl World {
         });
     }
 
+    pub fn isolate(self: &Rc<Self>, host: HostId, duration: Time) {
+        let end = self.now() + duration;
+        self.machines[host].isolated_until.update(|until| until.max(end));
+        self.groups[host / SEATS].has_been_split.set(true);
+        self.faults.last_until(end + 2.0 * MS);
+        self.cut_off(host, host, duration);
+    }
+
     /// `None` if the fault cannot happen there now.
     fn inflict(self: &Rc<Self>, fault: Fault, r: usize) -> Option<()> {
         let (edition, leader) = (self.newest(), self.leader(r));
@@ -155,7 +165,7 @@ impl World {
         (is_passing || !is_bootstrapping).then_some(())?;
         trace!(self, "FAULT {fault:?} at host {victim}, for {:.0} ms", duration / MS);
         self.faults.last_until(end + 2.0 * MS);
-        if matches!(fault, LostConnection | Partition | Isolation | Freeze) {
+        if matches!(fault, LostConnection | Partition | Freeze) {
             self.groups[r].has_been_split.set(true);
         }
         let fail_over = || {
@@ -183,8 +193,7 @@ impl World {
                 self.cut_off(victim, peer, duration);
             }
             Isolation => {
-                extend(&self.machines[victim].isolated_until);
-                self.cut_off(victim, victim, duration);
+                self.isolate(victim, duration);
                 fail_over();
             }
             Crash => {

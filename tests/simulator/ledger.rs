@@ -69,6 +69,10 @@ impl Ledger {
         }
     }
 
+    pub fn forfeit(&mut self, entry: &Entry) {
+        self.edit(entry, |fact, _| fact.is_forfeited = true);
+    }
+
     pub fn note_beginning(&mut self, entry: &Entry) {
         self.edit(entry, |fact, _| (fact.is_touched, fact.is_changing) = (true, true));
     }
@@ -104,6 +108,10 @@ impl World {
                 let (written, call) = (Some((origin, lsn)), Some(call));
                 *fact = Fact { row, written, call, is_changing: false, ..*fact };
             });
+            let term = self.database(host).term;
+            if term < self.term_of(host / SEATS) && !self.is_synchronous(entry) {
+                ledger.forfeit(entry);
+            }
             if std::mem::replace(&mut ledger.calls[call as usize], true) {
                 self.violate(Invariant::NoWriteTwice, format!("call {call} has run twice"));
             }
@@ -135,9 +143,9 @@ impl World {
     pub fn note_loss(&self, host: HostId, survivors: &[HostId]) {
         let mut ledger = self.ledger.borrow_mut();
         ledger.owners.iter_mut().for_each(|owners| owners.retain(|owner| *owner != host));
-        for entry in self.database(host).log.iter().filter(|_| !self.has_elections(host)) {
+        for entry in self.database(host).log.iter().filter(|entry| !self.is_synchronous(entry)) {
             if !survivors.iter().any(|&peer| entry.is_in(self.database(peer).vclock)) {
-                ledger.edit(entry, |fact, _| fact.is_forfeited = true);
+                ledger.forfeit(entry);
             }
         }
     }

@@ -17,7 +17,7 @@ use vshard::storage::{Code, Error, Origin, Result};
 
 use crate::process::{Memory, Process, Storage};
 use crate::scheduler::{HostId, TICK};
-use crate::world::{World, instance_id, number, trace};
+use crate::world::{SEATS, World, instance_id, number, trace};
 
 /// The way between two hosts.
 #[derive(Clone, Copy, Default)]
@@ -223,12 +223,18 @@ impl Link for Socket {
                 return Ok(serde_json::from_value(true.into()).expect("the answer is a boolean"));
             }
             trace!(world, "  host {from} asks host {to}: {command:?}");
-            if C::NAME.starts_with("transfer_") {
+            let is_step = C::NAME.starts_with("transfer_") || C::NAME.starts_with("switchover_");
+            if is_step {
                 world.tempt_fate(to);
             }
             let answer = command.serve(&storage, session).await;
             let shown = || answer.as_ref().map_err(|error| storage.host.describe(error));
             trace!(world, "  host {to} answers host {from}'s {}: {:?}", C::NAME, shown());
+            if is_step && world.misfortune(world.faults.lost_answer_percent) {
+                trace!(world, "FAULT: the connection breaks before that answer arrives");
+                world.groups[to / SEATS].has_been_split.set(true);
+                world.disconnect(from, to);
+            }
             answer
         })
     }

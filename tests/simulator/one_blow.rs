@@ -31,7 +31,13 @@ pub enum Kind {
     UnseenDeath,
     /// The same, and it never returns.
     UnseenLoss,
+    /// The connection of the transfer breaks, and then the master dies unseen.
+    CutAndDeath,
     ReplicaDeath,
+    ReplicaLag,
+    /// The master is out of reach, while the bucket goes on to a third replicaset and the second
+    /// forgets it.
+    Relay,
     Restart,
     /// By `read_only`, a config or an election.
     Switch,
@@ -40,8 +46,18 @@ pub enum Kind {
 
 use Kind::*;
 
-pub const KINDS: [Kind; 7] =
-    [Death, UnseenDeath, UnseenLoss, ReplicaDeath, Restart, Switch, Switchover];
+pub const KINDS: [Kind; 10] = [
+    Death,
+    UnseenDeath,
+    UnseenLoss,
+    CutAndDeath,
+    ReplicaDeath,
+    ReplicaLag,
+    Relay,
+    Restart,
+    Switch,
+    Switchover,
+];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Blow {
@@ -69,11 +85,19 @@ pub fn run(seed: u64, blow: Blow, is_traced: bool) -> Outcome {
         world.sleep(50.0 * MS).await;
         let (source, destination, bucket) = world.choose_transfer();
         let master = world.process(world.leader(source)).expect("it is up");
+        // With elections, these leave leases behind.
+        world.read_everywhere(source, bucket).await;
         world.faults.fatal_step.set(world.faults.steps.get() + blow.step);
         master
             .start_task(async move |master| master.send(bucket, replicaset_id(destination)).await);
         if master.by(master.after(QUIET_TIME), world.faults.fatal_moment.value()).await.is_some() {
-            world.deal(blow.kind, if blow.is_at_source { source } else { destination }).await;
+            world.spawn(world.up_to(QUIET_TIME), async move |world| {
+                world.router().call_session_write(bucket).await;
+                world.read_everywhere(source, bucket).await;
+            });
+            let sides =
+                if blow.is_at_source { [source, destination] } else { [destination, source] };
+            world.deal(blow.kind, sides, bucket).await;
         } else {
             world.count(MISSED);
         }
@@ -93,11 +117,35 @@ impl World {
         (source, destination.expect("a cluster has two replicasets"), bucket)
     }
 
-    async fn deal(self: &Rc<Self>, kind: Kind, r: usize) {
+    /// A read of the session on each instance of a replicaset.
+    async fn read_everywhere(&self, r: usize, bucket: BucketId) {
+        let token = self.ledger.borrow().token.position(replicaset_id(r).as_str()).cloned();
+        for instance in self.newest().members[r].iter().filter_map(|&host| self.process(host)) {
+            let (position, began_at) = (token.clone().unwrap_or_default(), self.now());
+            instance
+                .start_task(async move |i| _ = i.session_read(bucket, position, began_at).await);
+        }
+        self.sleep(10.0 * MS).await;
+    }
+
+    /// Has the master of `r` send the bucket on, if it can, and restart.
+    async fn relay(self: &Rc<Self>, r: usize, third: usize, bucket: BucketId) {
+        let master = self.process(self.leader(r)).expect("it is up");
+        master.start_task(async move |master| master.send(bucket, replicaset_id(third)).await);
+        self.sleep(QUIET_TIME).await;
+        self.crash(master.id);
+        self.restart(master.id);
+    }
+
+    async fn deal(self: &Rc<Self>, kind: Kind, [r, other]: [usize; 2], bucket: BucketId) {
         let (master, members) = (self.leader(r), self.newest().members[r].clone());
         let replicas = || members.iter().copied().filter(|&host| host != master);
         let replica = self.choose(replicas()).expect("each replicaset has one");
-        let is_unseen = matches!(kind, UnseenDeath | UnseenLoss);
+        let is_unseen = matches!(kind, UnseenDeath | UnseenLoss | CutAndDeath);
+        if kind == CutAndDeath {
+            self.disconnect(master, self.leader(other));
+            self.disconnect(self.leader(other), master);
+        }
         let delay = self.up_to(if is_unseen { 10.0 * MS } else { 3.0 * MS });
         for host in replicas().filter(|_| is_unseen) {
             self.machines[host].lagging_until.set(self.now() + delay);
@@ -113,8 +161,17 @@ impl World {
                 self.sleep(self.up_to(100.0 * MS)).await;
                 return self.restart(master);
             }
+            ReplicaLag => return self.machines[replica].lagging_until.set(self.now() + 1.0),
+            Relay => {
+                self.isolate(master, 1.0);
+                self.sleep(10.0 * MS).await;
+                if let Some(third) = self.newest().replicasets().find(|t| ![r, other].contains(t)) {
+                    self.relay(other, third, bucket).await;
+                }
+                return;
+            }
             ReplicaDeath => self.crash(victim),
-            Death | UnseenDeath | UnseenLoss => {
+            Death | UnseenDeath | UnseenLoss | CutAndDeath => {
                 self.crash(victim);
                 self.promote(replica);
             }

@@ -76,6 +76,7 @@ pub fn shape(rng: &mut Rng, least_instances: usize) -> World {
         failed_write_percent: pick(rng, &[0, 2, 10]),
         long_call_percent: pick(rng, &[0, 2, 20]),
         lost_chunk_percent: pick(rng, &[0, 0, 5]),
+        lost_answer_percent: pick(rng, &[0, 0, 10]),
         yield_percent: pick(rng, &[0, 30]),
         aimed_percent: pick(rng, &[2, 10, 30]),
         longest: pick(rng, &[0.05, 0.05, 0.5, 0.5, 3.0]),
@@ -85,7 +86,9 @@ pub fn shape(rng: &mut Rng, least_instances: usize) -> World {
     };
     let mut world =
         World { faults, ..World::new(rng.fork(), config, REPLICASETS, rng.usize(1..=2)) };
-    world.groups.iter_mut().zip(elect).for_each(|(group, elects)| group.has_elections = elects);
+    for (group, elects) in world.groups.iter_mut().zip(elect) {
+        (group.has_elections, group.has_synchronous_rows) = (elects, elects && rng.bool());
+    }
     world
 }
 

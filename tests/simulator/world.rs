@@ -102,8 +102,10 @@ pub struct Machine {
 pub struct Group {
     /// The instance that the operator means to be master.
     pub leader: Cell<HostId>,
-    /// Its instances elect their master, and all their spaces are synchronous.
+    /// Its instances elect their master, and `_bucket` is synchronous.
     pub has_elections: bool,
+    /// So is the sharded space.
+    pub has_synchronous_rows: bool,
     /// Its instances have been out of each other's reach, so some may have been done without.
     pub has_been_split: Cell<bool>,
     /// A master has changed `_bucket` without an instance's changes, so steps may come twice.
@@ -154,6 +156,7 @@ impl World {
         let group = |r| Group {
             leader: Cell::new(r * SEATS),
             has_elections: false,
+            has_synchronous_rows: false,
             has_been_split: Cell::default(),
             has_had_heir: Cell::default(),
             has_had_switchover: Cell::default(),

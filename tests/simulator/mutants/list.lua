@@ -30,7 +30,8 @@ return {
         NO_SETTLING,
         {
             SOURCE,
-            '<<self.await_replicas(self.within(transfer, options.sync_timeout)).await>>?; self.check_untouched',
+            '<<self.await_replicas(self.within(transfer, options.sync_timeout)).await>>?; '
+                .. 'self.check_untouched',
             'Ok(())',
         },
     },
@@ -244,7 +245,8 @@ return {
         {
             'storage/rebalancer/placement.rs',
             '<<placement.instance.as_ref() == Some(&place.instance)>>',
-            'placement.instance.as_ref() == Some(&place.instance) || self.rebalancer.service.is_running()',
+            'placement.instance.as_ref() == Some(&place.instance) '
+                .. '|| self.rebalancer.service.is_running()',
         },
     },
     {
