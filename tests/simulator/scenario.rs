@@ -12,12 +12,13 @@ use vshard::config::{Config, MasterMode};
 use vshard::storage::host::Time;
 
 use crate::common::config;
+use crate::database::covers;
 use crate::faults::{self, Faults};
 use crate::invariants::Invariant;
 use crate::one_blow::{self, Blow};
 use crate::operator::entry;
 use crate::process::Process;
-use crate::scheduler::MS;
+use crate::scheduler::{HostId, MS};
 use crate::world::{Outcome, SEATS, World, instance_id, number, replicaset_id, seats, trace};
 
 const REPLICASETS: usize = 4;
@@ -126,6 +127,14 @@ impl World {
             }
         });
         join_all(routers.iter().map(Process::bootstrap)).await;
+        // It gives up on a replica that is far behind, and one master may then be all that has them.
+        let is_behind = |host: HostId| {
+            let master = self.database(self.leader(host / SEATS)).vclock;
+            !covers(self.database(host).vclock, master)
+        };
+        while self.newest().hosts().any(is_behind) {
+            self.sleep(20.0 * MS).await;
+        }
         self.faults.is_bootstrapping.set(false);
     }
 

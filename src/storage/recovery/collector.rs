@@ -129,7 +129,9 @@ impl<H: Host> Storage<H> {
     /// Returns why a bucket could not be emptied, if one could not.
     async fn delete_garbage(&self, reign: Reign) -> Result<Option<String>> {
         let (pacer, mut problem) = (Pacer::default(), None);
-        let garbage = self.host.list(Status::Garbage, usize::MAX);
+        let mut garbage = self.host.list(Status::Garbage, usize::MAX);
+        // A wait for the replicas does not cover a record that is on its way to the log.
+        garbage.retain(|&id| !self.host.is_pending(Some(id)));
         // Asked before the rows go, since replicas take a while over many deletions.
         let is_everywhere = !garbage.is_empty()
             && self.is_caught_up()

@@ -10,7 +10,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 pub use answer::{Asker, Sightings, UpstreamStat};
-use ask::Case;
+use ask::Decision;
 
 use super::host::{Change, FOREVER, Host, Level, Time};
 use super::role::Reign;
@@ -93,9 +93,14 @@ impl<H: Host> Storage<H> {
         self.recovery.service.set_activity("recovering");
         self.recovery.open.replace(ids.iter().copied().collect());
         let (decisions, mut problem) = self.decide(&ids).await;
-        let is_open =
-            |case: &Case| self.recovery.open.borrow().contains(&case.id) && self.still_stands(case);
-        for decision in decisions.iter().filter(|decision| is_open(&decision.case)) {
+        // A destination's word rules out only dropping the copy. If it voided keeping it too, a
+        // source that asks again and again could hold the bucket up for ever.
+        let is_open = |Decision { case, status, .. }: &&Decision| {
+            let keeps_copy = case.record.status == Status::Receiving && *status == Status::Active;
+            (keeps_copy || self.recovery.open.borrow().contains(&case.id))
+                && self.still_stands(case)
+        };
+        for decision in decisions.iter().filter(is_open) {
             let (id, was, status) =
                 (decision.case.id, decision.case.record.status, decision.status);
             if !self.is_caught_up() {

@@ -72,7 +72,7 @@ return {
     },
     {
         name = 'The collector does not wait for reads on replicas',
-        { 'storage/collector.rs', '<<read_elsewhere.contains(&id)>>', 'false' },
+        { 'storage/recovery/collector.rs', '<<read_elsewhere.contains(&id)>>', 'false' },
     },
 
     -- Catching up, and recovery.
@@ -131,14 +131,26 @@ return {
     },
     {
         name = 'A garbage record is deleted before every replica has it',
-        { 'storage/collector.rs', 'if <<is_everywhere>> {', 'true' },
+        { 'storage/recovery/collector.rs', 'if <<is_everywhere>> {', 'true' },
+    },
+    {
+        name = "A source's questions keep the destination from activating its copy",
+        { 'storage/recovery/mod.rs', '(<<keeps_copy>> ||', 'false' },
+    },
+    {
+        name = 'The collector takes an uncommitted garbage record for replicated',
+        {
+            'storage/recovery/collector.rs',
+            'garbage.retain(|&id| <<!self.host.is_pending(Some(id))>>)',
+            'true',
+        },
     },
 
     -- Elections.
     {
         name = 'A leader counts itself as a quorum',
         {
-            'storage/replicas.rs',
+            'storage/replication/replicas.rs',
             'Some(election) => <<self.await_quorum(election, deadline, job).await>>',
             'Ok(())',
         },
@@ -149,7 +161,11 @@ return {
     },
     {
         name = 'A replica serves trusted reads with no lease',
-        { 'storage/lease.rs', '<<self.host.now() < self.leases.own_until.get()>>', 'true' },
+        {
+            'storage/replication/lease.rs',
+            '<<self.host.now() < self.leases.own_until.get()>>',
+            'true',
+        },
     },
 
     -- Taking over, and switching over.
@@ -203,28 +219,32 @@ return {
     -- Reads and map-reduce.
     {
         name = "A read does not wait for its session's position",
-        { 'storage/reads.rs', '<<self.await_session(position, patience).await>>', 'Ok(())' },
+        {
+            'storage/reads/session.rs',
+            '<<self.await_session(position, patience).await>>',
+            'Ok(())',
+        },
     },
     {
         name = "A session's read is served from a bucket that may have left",
         {
-            'storage/reads.rs',
+            'storage/reads/session.rs',
             'Some(status) if <<status.is_writable()>> &&',
             'status.is_readable()',
         },
     },
     {
         name = 'Map-reduce gets a reference while buckets are moving',
-        { 'storage/turns.rs', '(kind == Kind::Move || <<self.is_settled()>>)', 'true' },
+        { 'storage/reads/turns.rs', '(kind == Kind::Move || <<self.is_settled()>>)', 'true' },
     },
     {
         name = 'A transfer begins under a map-reduce reference',
-        { 'storage/turns.rs', '<<other.holding.get() == 0>>', 'true' },
+        { 'storage/reads/turns.rs', '<<other.holding.get() == 0>>', 'true' },
     },
     {
         name = 'A transfer that arrives by replication voids no reference',
-        { 'storage/turns.rs', '<<foreign_moves != self.foreign_moves()>> ||', 'false' },
-        { 'storage/turns.rs', 'if <<foreign_moves != self.foreign_moves()>> {', 'false' },
+        { 'storage/reads/turns.rs', '<<foreign_moves != self.foreign_moves()>> ||', 'false' },
+        { 'storage/reads/turns.rs', 'if <<foreign_moves != self.foreign_moves()>> {', 'false' },
     },
 
     -- Routers, the rebalancer and the bootstrap.

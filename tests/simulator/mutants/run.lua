@@ -4,7 +4,7 @@
 local fio = require('fio')
 
 local COPY = 'build/mutants'
-local SOURCES = 'Cargo.toml Cargo.lock build.rs src tests/common tests/simulator'
+local SOURCES = 'Cargo.toml Cargo.lock src tests/common tests/simulator'
 local SEEDS = tonumber(os.getenv('SEEDS')) or 200000
 local SWITCH = [[
 pub(crate) fn mutant(number: usize) -> bool {
