@@ -112,7 +112,7 @@ function rebalancer.plan_bytes(cfg, sizes, pinned)
         if length > 0 and not config.options.sharding[id] then
             error(('%s holds buckets but is not in the config; give it weight 0'):format(id), 2)
         end
-        lists[id] = flat
+        lists[id] = host.wire.encode(flat)
     end
     if total ~= count then
         error(('there are sizes of %d buckets, but bucket_count is %d'):format(total, count), 2)

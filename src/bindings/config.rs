@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use mlua::{Function, Lua, LuaSerdeExt, Result, UserData, UserDataMethods, UserDataRef, Value};
+use mlua::{
+    ExternalResult, Function, Lua, LuaSerdeExt, Result, UserData, UserDataMethods, UserDataRef,
+    Value,
+};
 
 use super::{Exports, to_lua};
 use crate::config::{self, Parsed};
@@ -65,17 +68,20 @@ impl UserData for Config {
         methods.add_method("select", |lua, this, masters: Value| {
             to_lua(lua, &select::select(&this.config, &lua.from_value(masters)?))
         });
-        // Each replicaset's list has an id, bytes, and 1 or 0 for a pin, for each of its buckets.
-        methods.add_method("plan_bytes", |lua, this, lists: BTreeMap<String, Vec<f64>>| {
+        // Each replicaset's list, in MessagePack, has each bucket's id, bytes, and 1 or 0 for a pin.
+        methods.add_method("plan_bytes", |lua, this, lists: BTreeMap<String, mlua::LuaString>| {
             let bucket = |flat: &[f64]| BucketSize {
                 id: flat[0] as u32,
                 is_pinned: flat[2] > 0.0,
                 size: Size { bytes: flat[1] as u64, ..Size::default() },
             };
-            let holdings = lists.iter().map(|(id, flat)| {
-                (id.as_str().into(), SizeList(flat.chunks_exact(3).map(bucket).collect()))
-            });
-            to_lua(lua, &bytes::plan_bytes(&this.config, &holdings.collect(), |_| true))
+            let mut holdings = bytes::Holdings::new();
+            for (id, packed) in lists {
+                let flat: Vec<f64> = rmp_serde::from_slice(&packed.as_bytes()).into_lua_err()?;
+                let list = SizeList(flat.chunks_exact(3).map(bucket).collect());
+                holdings.insert(id.as_str().into(), list);
+            }
+            to_lua(lua, &bytes::plan_bytes(&this.config, &holdings, |_| true))
         });
         methods.add_method("plan", |lua, this, loads: Value| {
             to_lua(lua, &plan::plan(&this.config, &lua.from_value(loads)?))

@@ -26,6 +26,9 @@ const WORTH: f64 = 0.02;
 /// A move must gain this part of its size; or the second, if it is the way to a later, full gain.
 const GAIN: f64 = 0.5;
 const FIRST_GAIN: f64 = 0.1;
+/// A giver keeps to one taker until that is fuller than the emptiest by this part of its ideal. So
+/// it has few routes, and its buckets can travel in batches.
+const LOYALTY: f64 = 0.02;
 /// A cluster with fewer bytes for each replicaset is taken to have the rest spread evenly over
 /// its buckets. So an empty one is balanced by their number, and a few rows move nothing.
 const LEAST_BYTES: f64 = 256.0 * 1024.0;
@@ -145,16 +148,20 @@ impl Takers {
         Self(takers.filter_map(|(i, member)| Some((key(member)? as i64, Reverse(i)))).collect())
     }
 
-    /// One that has begun to give drops out.
-    fn first(&mut self, members: &[Member]) -> Option<usize> {
-        while self.0.peek().is_some_and(|(_, Reverse(index))| !members[*index].can_take()) {
-            self.0.pop();
+    /// Keys only fall, so each is brought up to date when it comes first. One that has begun to
+    /// give drops out.
+    fn first(&mut self, members: &[Member], key: impl Fn(&Member) -> f64) -> Option<usize> {
+        loop {
+            let (stored, Reverse(index)) = *self.0.peek()?;
+            let fresh = key(&members[index]) as i64;
+            if !members[index].can_take() {
+                self.0.pop();
+            } else if fresh < stored {
+                self.0.peek_mut()?.0 = fresh;
+            } else {
+                return Some(index);
+            }
         }
-        self.0.peek().map(|(_, Reverse(index))| *index)
-    }
-
-    fn rekey_first(&mut self, key: f64) {
-        self.0.peek_mut().into_iter().for_each(|mut first| first.0 = key as i64);
     }
 }
 
@@ -203,12 +210,18 @@ impl<'a> Planner<'a> {
         let Self { members, pieces, tolerance } = self;
         let mut takers = Takers::new(members, |member| Some(member.room(below)));
         let mut kept: Vec<_> = members.iter().map(|member| member.floor).collect();
+        let mut last_taker = vec![None; members.len()];
         let (mut small, mut has_moved) = (vec![0.0; members.len()], false);
         for piece in pieces.iter().filter(|p| p.cost <= members[p.at as usize].ideal * TOLERANCE) {
             small[piece.at as usize] += piece.cost;
         }
         for piece in pieces.iter_mut().take_while(|piece| piece.cost > 0.0) {
-            let Some(to) = takers.first(members) else { break };
+            let Some(emptiest) = takers.first(members, |member| member.room(below)) else { break };
+            let is_as_good = |&last: &usize| {
+                let (room, most) = (members[last].room(below), members[emptiest].room(below));
+                piece.cost <= room && room >= most - members[last].ideal * LOYALTY
+            };
+            let to = last_taker[piece.at as usize].filter(is_as_good).unwrap_or(emptiest);
             let (giver, taker, cost) = (&members[piece.at as usize], &members[to], piece.cost);
             let with_it = kept[piece.at as usize] + cost;
             let gains = |least| giver.gain(taker, cost) >= least;
@@ -223,8 +236,8 @@ impl<'a> Planner<'a> {
                     && gains(if can_pass_on { FIRST_GAIN } else { GAIN })
             };
             if giver.is_draining() || fits() || must_go() {
+                last_taker[piece.at as usize] = Some(to);
                 shift(members, piece, to);
-                takers.rekey_first(members[to].room(below));
                 has_moved = true;
             }
             kept[piece.at as usize] += cost;
@@ -239,14 +252,16 @@ impl<'a> Planner<'a> {
         let lack = |member: &Member| (member.lack(*tolerance) > 0.0).then(|| member.room(aim));
         let (mut takers, mut has_moved) = (Takers::new(members, lack), false);
         for piece in pieces.iter_mut().rev().filter(|piece| piece.cost > 0.0) {
-            let Some(to) = takers.first(members).filter(|&to| members[to].lack(aim) > 0.0) else {
+            let Some(to) = takers
+                .first(members, |member| member.room(aim))
+                .filter(|&to| members[to].lack(aim) > 0.0)
+            else {
                 break;
             };
             let giver = &members[piece.at as usize];
             let can_spare = giver.excess(0.0) > 0.0 && giver.room(*tolerance) + piece.cost <= 0.0;
             if can_spare && giver.gain(&members[to], piece.cost) >= GAIN {
                 shift(members, piece, to);
-                takers.rekey_first(members[to].room(aim));
                 has_moved = true;
             }
         }
@@ -266,10 +281,9 @@ impl<'a> Planner<'a> {
         let mut takers = Takers::new(members, |member| Some(key(member)));
         for piece in pieces.iter_mut().rev().take_while(|piece| piece.cost == 0.0) {
             if let Some(to) =
-                takers.first(members).filter(|_| members[piece.at as usize].is_draining())
+                takers.first(members, key).filter(|_| members[piece.at as usize].is_draining())
             {
                 shift(members, piece, to);
-                takers.rekey_first(key(&members[to]));
             }
         }
     }
