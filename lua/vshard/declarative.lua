@@ -51,6 +51,7 @@ function declarative.complete(cfg)
         return cfg
     end
     local is_derived, completed = pcall(data.sharding, data)
+    ---@diagnostic disable-next-line: undefined-field
     if not is_derived or not table.equals(completed, cfg) then
         return cfg
     end

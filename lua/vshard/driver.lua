@@ -30,7 +30,7 @@ end
 ---@param first any
 ---@param second any
 ---@param ... any
----@return 'done'|'failed' step, any, any
+---@return string step, any, any The step is 'done' or 'failed'.
 local function carry_on(id, step, first, second, ...)
     if step == 'wait' then
         shared.conds[id] = shared.conds[id] or host.cond()
@@ -41,9 +41,7 @@ local function carry_on(id, step, first, second, ...)
         native.complete(first, ok, value)
     else
         shared.conds[id] = nil
-        return step, --[[@as 'done'|'failed']]
-            first,
-            second
+        return step, first, second
     end
     return carry_on(id, native.poll_task(id, host.clock()))
 end

@@ -90,6 +90,7 @@ t.test("a send that waits for catch-up does not take back its predecessor's tran
         local address = Cluster.free_address()
         gate = Gate.open(address, unstarted.a1.address)
         unstarted.a2.config.replication = { Cluster.uri(address) }
+        unstarted.config.master_catch_up_timeout = 0
     end)
     t.defer(function()
         gate:close()

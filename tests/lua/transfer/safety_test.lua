@@ -228,7 +228,7 @@ local REFUSALS = {
         end,
     },
     ['runs out of memory'] = {
-        says = 'Failed to allocate',
+        says = 'of its memtx_memory',
         harm = function()
             local ballast = box.schema.space.create('ballast', { temporary = true })
             ballast:create_index('pk')

@@ -69,7 +69,8 @@ function api.bucket_stat(id)
     if stat and native.statuses[stat.status].is_moving and state.core:is_busy(id) then
         stat.is_transfering = true
     end
-    return stat, refs.refusal(id, false)
+    local refusal = refs.refusal(id, false)
+    return stat, refusal
 end
 
 ---Runs one of the protocols on a bucket.

@@ -37,6 +37,7 @@ end
 
 ---@return string? reason Why `check` would raise an error.
 function rows.obstacle()
+    ---@type boolean, any
     local ok, err = pcall(rows.check)
     return not ok and (errors.name_of(err) and err.reason or errors.describe(err)) or nil
 end

@@ -121,8 +121,8 @@ function Reader:next()
         end
         local space, bucket, count, bytes = self.source()
         breathe(count)
-        if space then
-            scan.pay_for(bytes --[[@as string]])
+        if space and bucket and count and bytes then
+            scan.pay_for(bytes)
             return {
                 space = space.name,
                 bucket = bucket,

@@ -12,7 +12,7 @@ local MOST_FLOAT32 = 2 ^ 24
 -- How Tarantool refuses a key that a type of fixed size cannot hold.
 local IS_UNFIT = { KEY_PART_VALUE_OUT_OF_RANGE = true, KEY_PART_IRREPRESENTABLE_VALUE = true }
 
----@type table<string, fun(id: integer): any> For each type that can hold a bucket id, its key.
+---@type table<string, any> For each type that can hold a bucket id, what makes its key.
 local KEY_BY_TYPE = {}
 for names, to_key in pairs({
     ['unsigned integer number scalar'] = tonumber,

@@ -97,7 +97,7 @@ local function run_watched(space, id, job, doomed)
         local reason = ('a trigger on space %s changed or deleted it'):format(space.name)
         reject(id, altered_space, altered_row, reason)
     elseif next(doomed) then
-        reject(id, space, next(doomed), 'a trigger kept it from being replaced')
+        reject(id, space, next(doomed) or '', 'a trigger kept it from being replaced')
     end
     return result
 end
