@@ -123,6 +123,12 @@ end
 ---Writes only the files that differ, so that cargo builds no more than it must.
 local function make_copy()
     local files = find_sites()
+    fio.mktree(COPY)
+    for path in output_of(('cd %s && find . -name "*.rs"'):format(COPY)):gmatch('[^\n]+') do
+        if not fio.path.exists(path) then
+            fio.unlink(COPY .. '/' .. path)
+        end
+    end
     for path in output_of(('find %s -type f'):format(SOURCES)):gmatch('[^\n]+') do
         local text, target =
             mutate(path, assert(read(path)), files[path] or {}), COPY .. '/' .. path
