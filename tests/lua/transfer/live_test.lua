@@ -105,7 +105,7 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
         function()
             local cluster = start({ engine = engine })
             cluster.a1:call('app.put', 7, 2, 'comes in')
-            -- The destination has another bucket's row under a key that the source uses for a moment.
+            -- The destination has another bucket's row under a key that the source briefly uses.
             cluster.b1:call('app.put', 8, 30, 'theirs')
             local finish = pause_copy(cluster)
             t.eq(transfers.holding(cluster.a1, 1), { 'active', 5000 })
