@@ -23,7 +23,6 @@ endif
 
 MODULE := build/$(LUA_VERSION)/vshard/native.so
 COMMAND := build/bin/vshard
-RELEASE_COMMAND := build/release/vshard
 FEATURES := $(FEATURE_5.1) $(FEATURE_5.4) cli
 
 # Directories are listed too: removing a file changes nothing else.
@@ -73,10 +72,9 @@ build/%/vshard/native.so: $(MODULE_SOURCES)
 	cargo build --release --lib --features $(FEATURE_$*) --target-dir '$(CARGO_TARGET_DIR)'
 	install -D '$(CARGO_TARGET_DIR)/release/libvshard.so' $@
 
-# For work in the checkout. Unoptimised, it reuses what the lints compile.
 $(COMMAND): $(COMMAND_SOURCES)
-	cargo build --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
-	install -D -s '$(CARGO_TARGET_DIR)/debug/vshard' $@
+	cargo build --release --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
+	install -D '$(CARGO_TARGET_DIR)/release/vshard' $@
 
 .PHONY: previous
 previous: ## Build the previous release from git history, if the clone has it
@@ -93,10 +91,6 @@ $(PREVIOUS_MODULE): build/optimisation
 	cargo build --locked --release --lib --features luajit \
 		--manifest-path build/previous/Cargo.toml --target-dir '$(CARGO_TARGET_DIR)'
 	install -D -s '$(CARGO_TARGET_DIR)/release/libprevious.so' $@
-
-$(RELEASE_COMMAND): $(COMMAND_SOURCES)
-	cargo build --release --bin vshard --features cli --target-dir '$(CARGO_TARGET_DIR)'
-	install -D '$(CARGO_TARGET_DIR)/release/vshard' $@
 
 setup-%:
 	@TARANTOOL='$(TARANTOOL)' scripts/setup.sh $*
@@ -125,7 +119,7 @@ lint-lua: setup-lint
 test-rust: ## Run the Rust tests
 	cargo test --locked
 
-test-lua: setup-suites build $(RELEASE_COMMAND) previous ## Run the Lua suites on real clusters; SUITE=text picks files
+test-lua: setup-suites build previous ## Run the Lua suites on real clusters; SUITE=text picks files
 	$(TARANTOOL) tests/lua/run.lua $(SUITE)
 
 format: setup-lint ## Format the Rust and the Lua
@@ -159,7 +153,7 @@ fuzz: setup-fuzz ## Fuzz each of FUZZ_TARGETS for FUZZ_SECONDS
 rock: setup-rock rock-files ## Leave a binary rock for LUA_VERSION in dist/
 	rm -rf '$(ROCK_TREE)'
 	mkdir -p '$(ROCK_TREE)'
-	set -e; glibc=$$(scripts/glibc.sh $(MODULE) $(RELEASE_COMMAND)); \
+	set -e; glibc=$$(scripts/glibc.sh $(MODULE) $(COMMAND)); \
 		needs="This binary rock needs glibc $$glibc or later."; \
 		sed "s/Building needs .*/$$needs/" $(ROCKSPEC) >'$(ROCK_TREE)/$(notdir $(ROCKSPEC))'; \
 		echo "$$needs"
@@ -168,14 +162,14 @@ rock: setup-rock rock-files ## Leave a binary rock for LUA_VERSION in dist/
 	cd '$(ROCK_DIR)' && luarocks --lua-version=$(LUA_VERSION) --tree '$(ROCK_TREE)' pack vshard
 
 # The two passes of LuaRocks, which gives LUADIR, LIBDIR and BINDIR.
-rock-files: $(MODULE) $(RELEASE_COMMAND)
+rock-files: $(MODULE) $(COMMAND)
 
 install: rock-files
 	$(foreach dir,LUADIR LIBDIR BINDIR,$(if $($(dir)),,$(error $(dir) is not set)))
 	mkdir -p '$(LUADIR)'
 	cp -R lua/. '$(LUADIR)'
 	install -D -s $(MODULE) '$(LIBDIR)/vshard/native.so'
-	install -D -s $(RELEASE_COMMAND) '$(BINDIR)/vshard'
+	install -D -s $(COMMAND) '$(BINDIR)/vshard'
 
 clean: ## Remove what was built
 	rm -rf build dist fuzz/target

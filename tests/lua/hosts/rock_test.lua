@@ -129,7 +129,7 @@ local function fresh_clone()
     else
         run({ 'make', 'rock-files' }, paths.root)
         local script = 'git ls-files -z | xargs -0 cp --parents -t "$0" && '
-            .. 'cp -R --parents -t "$0" build/5.1 build/release'
+            .. 'cp -R --parents -t "$0" build/optimisation build/5.1 build/bin'
         run({ '/bin/sh', '-ec', script, dir }, paths.root)
     end
     return dir
@@ -235,7 +235,7 @@ t.test('the binary rock is stripped, has the release command, and names its glib
     local function build_id(file)
         return t.ok(run({ 'readelf', '--notes', file }, tree):match('Build ID: (%x+)'), file)
     end
-    t.eq(build_id(tree .. '/bin/vshard'), build_id(paths.root .. '/build/release/vshard'))
+    t.eq(build_id(tree .. '/bin/vshard'), build_id(paths.root .. '/build/bin/vshard'))
 end)
 
 t.test('the rockspec builds from a git+file:// URL', function()

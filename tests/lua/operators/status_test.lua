@@ -39,6 +39,7 @@ t.test('the status has every role, the buckets, and the rebalancer with its reas
         running_on = { cluster.a1.id },
         state = 'balanced',
         moves = {},
+        large_transfers = {},
         blockers = {},
     })
     t.eq(status.alerts, {})
