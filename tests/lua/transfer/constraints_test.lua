@@ -221,6 +221,9 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
     end)
 
     test('a bucket whose rows a trigger keeps is not forgotten, and is in the status', function()
+        if engine == 'vinyl' then
+            schemas.needs_tarantool(2, 8, 'vinyl transactions that may begin by changing nothing')
+        end
         local cluster, bucket = start_plain()
         cluster.a1:exec(function()
             app.keep = box.space.item:before_replace(function(old)

@@ -114,10 +114,14 @@ local function die_at(point, rows)
     t.eq(transfers.wait_one_owner(cluster(), bucket, rows + 1), point[4])
     t.eq(census(cluster().router), total)
     cluster():sync()
-    t.eq(
-        victim:call('vshard.storage.buckets_info'),
-        other(victim):call('vshard.storage.buckets_info')
-    )
+    -- The hidden change may have only just arrived, and the master then writes over it.
+    t.wait('the records to agree', function()
+        t.eq(
+            victim:call('vshard.storage.buckets_info'),
+            other(victim):call('vshard.storage.buckets_info')
+        )
+        return true
+    end)
 end
 
 for _, point in ipairs(POINTS) do
