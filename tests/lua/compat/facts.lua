@@ -10,7 +10,14 @@ local facts = {}
 -- Errors that the samples raise carry this word, and it has to reach the caller.
 local USER_WORD = 'boom'
 local WORDING = { message = true, details = true, reason = true, activity = true }
-local MEASURED = { lag = true, idle = true, network_timeout = true, status_idx = true }
+local MEASURED = {
+    lag = true,
+    idle = true,
+    network_timeout = true,
+    status_idx = true,
+    lsn = true,
+    timestamp = true,
+}
 
 local function wording(text)
     return tostring(text):find(USER_WORD) and 'text with ' .. USER_WORD or 'text'

@@ -1,6 +1,7 @@
 -- Buckets, replication and files between upstream's storages and ours.
 
 local Cluster = require('harness.cluster')
+local probe = require('harness.probe')
 local t = require('harness.test')
 local transfers = require('harness.transfers')
 
@@ -43,6 +44,9 @@ for _, case in ipairs({
         case.config = { bucket_count = 10 }
         local cluster = Cluster.start(case)
         transfers.fill_all(cluster, 1200)
+        -- A new config fails the calls that wait for a master in upstream's router.
+        probe.writer(cluster.router, 1)
+        probe.writer(cluster.router, 10)
         local finish_writes = transfers.start_writes(cluster)
         for _, weights in ipairs({ { 1, 4 }, { 4, 1 } }) do
             cluster.a.config.weight, cluster.b.config.weight = weights[1], weights[2]
