@@ -41,12 +41,14 @@ pub enum Kind {
     Restart,
     /// By `read_only`, a config or an election.
     Switch,
+    /// The same, to a replica whose config does not have the other side yet.
+    SwitchToOldConfig,
     Switchover,
 }
 
 use Kind::*;
 
-pub const KINDS: [Kind; 10] = [
+pub const KINDS: [Kind; 11] = [
     Death,
     UnseenDeath,
     UnseenLoss,
@@ -56,6 +58,7 @@ pub const KINDS: [Kind; 10] = [
     Relay,
     Restart,
     Switch,
+    SwitchToOldConfig,
     Switchover,
 ];
 
@@ -155,6 +158,12 @@ impl World {
         let victim = if kind == ReplicaDeath { replica } else { master };
         match kind {
             Switch => return self.promote(replica),
+            SwitchToOldConfig => {
+                self.withhold_from(replica, other);
+                self.promote(replica);
+                self.sleep(1.0).await;
+                return self.reconfigure(|_| {});
+            }
             Switchover => return self.switch_over(r, Some(replica)).unwrap_or_default(),
             Restart => {
                 self.crash(master);

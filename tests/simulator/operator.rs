@@ -101,6 +101,17 @@ impl World {
         }
     }
 
+    /// Until the next edition, that host's config lacks replicaset `r`.
+    pub fn withhold_from(self: &Rc<Self>, host: HostId, r: usize) {
+        self.reconfigure(|_| {});
+        let newest = self.newest();
+        let mut config = Config::clone(&newest.config);
+        config.sharding.remove(&replicaset_id(r));
+        let edition = Edition::new(newest.serial, config, newest.members.len());
+        self.machines[host].edition.replace(edition);
+        self.process(host).inspect(|process| process.start_task(Process::reload));
+    }
+
     /// `vshard switchover`, to an instance or by default to the most advanced.
     pub fn switch_over(&self, r: usize, to: Option<HostId>) -> Option<()> {
         let master = self.process(self.leader(r))?;
