@@ -161,7 +161,7 @@ pub trait Host: Network {
     /// Dropping one of these closes it.
     type Reader;
     type Eraser;
-    type Watcher;
+    type Watcher: 'static;
 
     /// A bucket with no more rows than this is locked while it is copied.
     const SMALL_ROWS: u64 = 2000;
@@ -214,6 +214,8 @@ pub trait Host: Network {
     /// Has `note_row` told of each statement on the bucket's rows from now on, and
     /// `end_transaction` of its end. `None` if a space's rows cannot be replaced one by one.
     fn watch(&self, id: BucketId) -> Option<Self::Watcher>;
+    /// The same, whatever the spaces are like.
+    fn watch_writes(&self, id: BucketId) -> Self::Watcher;
     /// Some transaction, on any space, has written what is not visible yet.
     fn has_open_transactions(&self) -> bool;
     /// Changes when a space is created, altered, truncated or dropped.

@@ -53,6 +53,7 @@ pub struct Storage<H> {
     reads: reads::session::Reads,
     outgoing: transfer::Outgoing,
     intakes: transfer::Intakes,
+    fences: transfer::Fences,
     recovery: recovery::Recovery,
     collector: recovery::collector::Collector,
     rebalancer: rebalancer::Rebalancer,
@@ -79,6 +80,7 @@ impl<H: Host> Storage<H> {
             reads: Default::default(),
             outgoing: Default::default(),
             intakes: Default::default(),
+            fences: Default::default(),
             recovery: Default::default(),
             collector: Default::default(),
             rebalancer: Default::default(),
@@ -119,6 +121,8 @@ impl<H: Host> Storage<H> {
         self.set_running(|s| &s.role.catch_up, is_behind, async |s| s.catch_up_step().await);
         self.set_running(|s| &s.recovery.service, is_master, async |s| s.recovery_step().await);
         self.set_running(|s| &s.collector.service, is_master, async |s| s.collector_step().await);
+        let has_all = is_master && !is_behind;
+        self.set_running(|s| &s.recovery.restater, has_all, async |s| s.restate_step().await);
         self.run_mover();
         self.place_rebalancer(self.is_open.get());
         self.changed.announce();

@@ -66,7 +66,8 @@ impl<H: Host> Storage<H> {
         {
             self.survivors.note_foreign_transfer(self.host.now());
         }
-        self.recovery.note_change(id);
+        self.fence(id, step.1);
+        self.recovery.note_change(id, is_replicated);
         self.collector.note_change(id);
         // A record that names no peer was dropped by force: its generation is no transfer's.
         if let (Some(old), None) = (old.filter(|old| old.destination.is_some()), new) {
@@ -78,6 +79,7 @@ impl<H: Host> Storage<H> {
     /// A transaction on `_bucket` has ended, or a locked bucket has been let go.
     pub fn note_buckets(&self, has_changed: bool) {
         self.records.version.update(|version| version + 1);
+        self.lift_fences();
         self.changed.announce();
         self.turns.changed.announce();
         // A service that its own rolled-back transaction woke would try again with no pause.

@@ -57,7 +57,10 @@ impl Process {
     fn free_rows(&self, bucket: BucketId) -> Vec<Row> {
         // Nothing that a deposed leader writes is kept.
         let is_deposed = self.term().is_some_and(|t| t < self.world.term_of(self.replicaset()));
-        if is_deposed || !self.world.is_writable(self.id) {
+        // The rows of a bucket that has left are stale, and the call inserts one instead.
+        let status = self.look(|tables| tables.status(bucket));
+        let has_left = !status.is_some_and(|s| s.is_writable() || s == Status::Readonly);
+        if is_deposed || has_left || !self.world.is_writable(self.id) {
             return Vec::new();
         }
         let (ledger, database) = (self.world.ledger.borrow(), self.world.database(self.id));

@@ -37,7 +37,10 @@ pub struct Watcher(Process, BucketId);
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.0.watched.borrow_mut().retain(|id| *id != self.1);
+        let mut watched = self.0.watched.borrow_mut();
+        if let Some(position) = watched.iter().position(|id| *id == self.1) {
+            watched.remove(position);
+        }
     }
 }
 
@@ -222,9 +225,13 @@ impl Host for Process {
 
     fn watch(&self, id: BucketId) -> Option<Watcher> {
         self.world.count("live copies");
-        self.watched.borrow_mut().push(id);
         self.draw_writers(id);
-        Some(Watcher(self.clone(), id))
+        Some(self.watch_writes(id))
+    }
+
+    fn watch_writes(&self, id: BucketId) -> Watcher {
+        self.watched.borrow_mut().push(id);
+        Watcher(self.clone(), id)
     }
 
     /// Memtx with no MVCC shows every write at once.

@@ -189,7 +189,10 @@ impl World {
         })?;
         let master = self.machines[self.leader(host / SEATS)].database.borrow();
         let is_current = database.received == master.vclock && database.open.is_empty();
-        require(is_current, Invariant::ReplicasAgree, || format!("host {host} is behind"))
+        require(is_current, Invariant::ReplicasAgree, || format!("host {host} is behind"))?;
+        require(tables.records == master.tables.records, Invariant::ReplicasAgree, || {
+            format!("host {host} has other records than its master")
+        })
     }
 
     /// Whether the cluster has come to rest as it should.

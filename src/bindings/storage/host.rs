@@ -213,6 +213,10 @@ impl Host for LuaHost {
         self.0.call::<Option<Table>>("watch", id).map(Closing)
     }
 
+    fn watch_writes(&self, id: BucketId) -> Closing {
+        Closing(self.0.call("watch_writes", id))
+    }
+
     fn has_open_transactions(&self) -> bool {
         self.0.call("has_open_transactions", ())
     }

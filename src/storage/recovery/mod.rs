@@ -4,18 +4,18 @@
 mod answer;
 mod ask;
 pub mod collector;
+mod restate;
 mod verdict;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 pub use answer::{Asker, Sightings, UpstreamStat};
 use ask::Decision;
 
-use super::host::{Change, FOREVER, Host, Level, Time};
-use super::role::Reign;
+use super::Storage;
+use super::host::{FOREVER, Host, Level, Time};
 use super::service::{Next, Service};
-use super::{Result, Storage};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 
@@ -28,8 +28,9 @@ pub struct Recovery {
     own: RefCell<BTreeSet<BucketId>>,
     /// Buckets that the running step may still decide.
     open: RefCell<BTreeSet<BucketId>>,
-    /// Buckets that this master decided as an heir.
-    inherited: RefCell<BTreeSet<BucketId>>,
+    pub restater: Service,
+    /// Since the replicas' records were compared, no other master has changed one.
+    are_records_equal: Cell<bool>,
 }
 
 impl Default for Recovery {
@@ -38,7 +39,8 @@ impl Default for Recovery {
             service: Service::new("recovery"),
             own: RefCell::default(),
             open: RefCell::default(),
-            inherited: RefCell::default(),
+            restater: Service::new("restate"),
+            are_records_equal: Cell::new(false),
         }
     }
 }
@@ -53,34 +55,21 @@ impl Recovery {
         self.own.borrow().contains(&id)
     }
 
-    pub fn note_change(&self, id: BucketId) {
+    pub fn note_change(&self, id: BucketId, is_replicated: bool) {
         self.set_own(&[id], false);
+        if is_replicated && self.are_records_equal.replace(false) {
+            self.restater.wake();
+        }
     }
 
     pub fn forget(&self) {
         self.own.take();
+        self.are_records_equal.set(false);
     }
 }
 
 impl<H: Host> Storage<H> {
-    /// An heir and the instance that came back have applied each other's changes in opposite
-    /// orders. Writing each record once more makes them equal.
-    async fn restate(&self, reign: Reign) -> Result {
-        let rewrite = |id| {
-            let record =
-                self.host.record(id).filter(|r| r.status.is_writable() && !self.is_busy(id))?;
-            Some(Change::Replace { id, record })
-        };
-        self.change(reign, self.recovery.inherited.take().into_iter().filter_map(rewrite).collect())
-            .await
-    }
-
     pub(super) async fn recovery_step(&self) -> Next {
-        if let Ok(reign) = self.authority()
-            && let Err(error) = self.restate(reign).await
-        {
-            return Next::retry(Some(self.host.describe(&error)));
-        }
         let moving = Status::ALL.into_iter().filter(|status| status.is_moving());
         let mut ids: Vec<_> = moving.flat_map(|s| self.host.list(s, usize::MAX)).collect();
         let Some(reign) = self.custody().ok().filter(|_| !ids.is_empty()) else {
@@ -103,9 +92,6 @@ impl<H: Host> Storage<H> {
         for decision in decisions.iter().filter(is_open) {
             let (id, was, status) =
                 (decision.case.id, decision.case.record.status, decision.status);
-            if !self.is_caught_up() {
-                self.recovery.inherited.borrow_mut().insert(id);
-            }
             match self.turn(reign, &[id], status, decision.owner.as_ref()).await {
                 Ok(()) => {
                     let format = "recovery: a '%s' bucket, %s, is now '%s'";

@@ -19,7 +19,7 @@ use crate::storage::wire::BucketRecords;
 use crate::storage::{Error, Result, Storage, Vclock};
 
 /// Buckets in one question, and the time for its answer.
-const PAGE: usize = 1000;
+pub const RECORDS_AT_ONCE: usize = 1000;
 const ANSWER_TIME: Time = 1.0;
 const RECHECK_PAUSE: Time = 0.1;
 
@@ -49,7 +49,7 @@ struct Withheld {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KnownRecords {
     vclock: Vclock,
-    records: Vec<(BucketId, Record)>,
+    pub records: Vec<(BucketId, Record)>,
 }
 
 /// What stands between this master and the other instances, for its alerts.
@@ -140,7 +140,7 @@ impl<H: Host> Storage<H> {
         }
         let served = Status::ALL.into_iter().filter(|status| status.is_readable());
         let ids: Vec<_> = served.flat_map(|status| host.list(status, usize::MAX)).collect();
-        for page in ids.chunks(PAGE) {
+        for page in ids.chunks(RECORDS_AT_ONCE) {
             let question = BucketRecords { ids: page.to_vec() };
             let answer = host.ask(&link, host.after(ANSWER_TIME), question).await?;
             // One that is behind in some way may only have yet to see a bucket arrive.

@@ -10,7 +10,7 @@ mod writers;
 
 use std::cell::{Cell, RefCell};
 
-pub use missing::{KnownRecords, Succession};
+pub use missing::{KnownRecords, RECORDS_AT_ONCE, Succession};
 
 use self::switchover::Phase;
 use super::error::refusal;
@@ -130,7 +130,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Whether the instance has the commands for a change of master.
-    async fn knows_succession(&self, link: &H::Link, deadline: Time) -> Result<bool> {
+    pub(super) async fn knows_succession(&self, link: &H::Link, deadline: Time) -> Result<bool> {
         if link.kind() != Some(Kind::Ours) {
             return Ok(false);
         }

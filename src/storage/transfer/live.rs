@@ -64,7 +64,8 @@ impl<H: Host> Storage<H> {
         can_refuse: bool,
     ) -> Result {
         let watch = self.outgoing.watch_of(id);
-        if watch.is_none_or(|watch| watch.note(transaction, space, key, can_refuse)) {
+        let is_fenced = can_refuse && self.fences.has(id);
+        if !is_fenced && watch.is_none_or(|w| w.note(transaction, space, key, can_refuse)) {
             return Ok(());
         }
         // `_bucket` cannot be read in a vinyl transaction.

@@ -2,6 +2,7 @@
 //! these files.
 
 mod destination;
+mod fence;
 mod live;
 mod outgoing;
 mod receiver;
@@ -15,6 +16,7 @@ use std::cell::Cell;
 use serde::{Deserialize, Serialize};
 
 pub use destination::{Acceptance, Intakes, Offer, SealTerms};
+pub use fence::Fences;
 pub use outgoing::{LargeTransfer, Outgoing, Pauses, Phase};
 pub use source::{SendOptions, Sent};
 pub use upstream_destination::{Part, RecvOptions};

@@ -112,7 +112,6 @@ local function die_at(point, rows)
     end
     cluster():start_storage(victim, false)
     t.eq(transfers.wait_one_owner(cluster(), bucket, rows + 1), point[4])
-    t.eq(census(cluster().router), total)
     cluster():sync()
     -- The hidden change may have only just arrived, and the master then writes over it.
     t.wait('the records to agree', function()
@@ -122,6 +121,7 @@ local function die_at(point, rows)
         )
         return true
     end)
+    t.eq(census(cluster().router), total)
 end
 
 for _, point in ipairs(POINTS) do
@@ -133,6 +133,29 @@ for _, point in ipairs(POINTS) do
         end)
     end
 end
+
+t.test('records that crossed become equal though the former master leads again', function()
+    local pair = Cluster.start({ config = { rebalancer_mode = 'off' } })
+    wait_ready(pair)
+    local reveal = hide(pair.a2, 1, 'sending')
+    transfers.trap(pair.a1, 1, 'sending', 'after')
+    local sent = probe.background(function()
+        pcall(transfers.send, pair.a1, 1, pair.b)
+    end)
+    transfers.wait_trapped(pair.a1)
+    pair.a1:kill()
+    sent()
+    pair:set_writable(pair.a2, true)
+    t.eq(probe.writer(pair.router, 1), 'a2')
+    pair:set_writable(pair.a2, false)
+    reveal()
+    pair:start_storage(pair.a1, false)
+    pair:sync()
+    t.eq(transfers.holding(pair.a2, 1)[1], 'sending')
+
+    pair:set_writable(pair.a1, true)
+    t.eq(transfers.wait_one_owner(pair, 1, 0), 'a')
+end)
 
 t.test(
     'a dead replica keeps no sent bucket from being emptied, nor map_callrw from working',

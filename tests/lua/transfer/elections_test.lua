@@ -80,3 +80,26 @@ t.test('a replica that a transfer has passed by serves no session from its old r
     t.eq(transfers.holding(cluster.a3, 1), { 'active', 20 })
     transfers.refused('REPLICA_IS_BEHIND', read_on(cluster.a3))
 end)
+
+t.test('a call that outlasts two elections cannot write to a bucket that has left', function()
+    local cluster = start({ rebalancer_mode = 'off' })
+    local function elect(node)
+        for _, member in ipairs(cluster.a) do
+            local mode = member == node and 'candidate' or 'voter'
+            member:call('box.cfg', { election_mode = mode, read_only = false })
+        end
+        t.wait(node.name .. ' to lead', function()
+            return node:call('vshard.storage.rebalancer_request_state')
+        end)
+    end
+    t.ok(cluster.a1:call('vshard.storage.bucket_refrw', 1))
+    elect(cluster.a2)
+    transfers.must_send(cluster.a2, 1, cluster.b)
+    cluster:sync()
+    elect(cluster.a1)
+
+    t.throws('TRANSFER_IS_IN_PROGRESS', cluster.a1.call, cluster.a1, 'app.put', 1, 1, 'late')
+    t.ok(cluster.a1:call('app.put', 2, 2, 'another bucket'))
+    t.ok(cluster.a1:call('vshard.storage.bucket_unrefrw', 1))
+    t.eq(transfers.wait_one_owner(cluster, 1, 20), 'b')
+end)

@@ -12,6 +12,7 @@ local functions = {
     store_rows = rows.insert,
     open_eraser = rows.eraser,
     watch = changes.watch,
+    watch_writes = changes.watch_writes,
     has_open_transactions = changes.has_open_transactions,
     schema_mark = schema.mark,
     read_keys = keys.read,

@@ -1,5 +1,5 @@
--- The triggers that tell a live copy which rows of its bucket change. They exist only while the
--- bucket is leaving.
+-- The triggers that tell which rows of a bucket change. They exist only during a live copy, and
+-- while a call holds a bucket that has left.
 
 local ffi = require('ffi')
 local keys = require('vshard.storage.bucket.rows.keys')
@@ -61,16 +61,10 @@ local function trigger_for(space, id, open)
 end
 
 ---@param id integer
----@return { close: fun() }? watcher Nil if the rows cannot be replaced one by one.
-function changes.watch(id)
-    for _, group in ipairs(schema.groups()) do
-        local index = shard_index.find(group[1])
-        if group.has_keys or shard_index.flaw(index) or not scan.can_pause(index) then
-            return nil
-        end
-    end
+---@return { close: fun() } watcher
+function changes.watch_writes(id)
     local triggers, open = {}, {}
-    for _, space in ipairs(schema.spaces()) do
+    for _, space in ipairs(schema.usable_spaces()) do
         triggers[space] = space:on_replace(trigger_for(space, id, open))
     end
     return {
@@ -81,6 +75,18 @@ function changes.watch(id)
             end
         end,
     }
+end
+
+---@param id integer
+---@return { close: fun() }? watcher Nil if the rows cannot be replaced one by one.
+function changes.watch(id)
+    for _, group in ipairs(schema.groups()) do
+        local index = shard_index.find(group[1])
+        if group.has_keys or shard_index.flaw(index) or not scan.can_pause(index) then
+            return nil
+        end
+    end
+    return changes.watch_writes(id)
 end
 
 ---Memtx hides uncommitted writes only with MVCC, and counts them from Tarantool 2.10 on.
