@@ -41,11 +41,14 @@ function faults.lost_disk(arena, blow)
     arena:destroy_disk(blow.master)
     arena:promote(blow.replica)
     fiber.sleep(blow.duration)
-    -- Tarantool 2.6 can leave a row out of a new replica if it is committed as the join begins.
-    if not arena.masters.is_synchronous then
-        arena:demote(blow.replica)
-        arena.cluster:sync(blow.replicaset)
+    -- Under writes, a join to Tarantool 2.6 can leave a row out, and one to 2.11 or 3.3 can hang
+    -- on a synchronous transaction. With elections, either survivor may be the leader.
+    for _, node in ipairs(blow.replicaset) do
+        if node == blow.replica or arena.masters.is_synchronous and node ~= blow.master then
+            arena:demote(node)
+        end
     end
+    arena.cluster:sync(blow.replicaset)
     arena:start(blow.master, false)
     arena:promote(blow.replica)
 end

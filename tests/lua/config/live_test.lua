@@ -173,9 +173,9 @@ t.test('storages replicate with such a password, unless their Tarantool cannot',
     for _, node in ipairs(cluster.a) do
         node.config.uri = 'storage:a@b:c/d#hunter3@' .. node.address
     end
-    -- Before 2.10 Tarantool takes a peer's URI only as a string, and its parser stops at these.
+    -- Before 3.0 Tarantool reads a peer's password only from a string, and stops at these.
     local ok, err = pcall(cluster.start_replicaset, cluster, cluster.a)
-    t.eq(ok, rawget(box, 'watch') ~= nil, err)
+    t.eq(ok, not _TARANTOOL:find('^2%.'), err)
     if ok then
         local router = cluster:add_router('router')
         t.ok(router:call('vshard.router.bootstrap', probe.PATIENT))

@@ -93,9 +93,11 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
         t.eq(hottest(cluster, 'reads', read).writes, 0)
         t.eq(hottest(cluster, 'writes', written).reads, 0)
         -- One write a round, like one read: a call is not counted again for its row.
-        local other = top(cluster, { by = 'writes', limit = 2, timeout = 2 })[2]
-        t.eq(other.id, warm)
-        t.ok(math.abs(other.writes / other.reads - 1) < 0.2, other)
+        t.wait('enough rounds to compare', function()
+            local other = top(cluster, { by = 'writes', limit = 2, timeout = 2 })[2]
+            t.eq(other.id, warm)
+            return math.abs(other.writes / other.reads - 1) < 0.2, other
+        end)
     end)
 
     t.test(engine .. ": crud's writes count, and its reads where it takes references", function()
