@@ -11,6 +11,10 @@ package.path = paths.root .. '/tests/?.lua;' .. package.path
 local IS_FULL_SIZE = os.getenv('FULL_SIZE') == '1'
 -- Buffers, and connections that open on first use, come and go within this.
 local SLACK = { lua_bytes = 128e3, native_bytes = 64e3, descriptors = 3, fibers = 6, threads = 0 }
+-- There the Lua heap goes up and down by 300 KB, however many calls are made.
+if _TARANTOOL:find('^3%.8%.') then
+    SLACK.lua_bytes = 384e3
+end
 
 -- Otherwise up to 240 KB of free memory in each thread's cache would count as in use.
 os.setenv('GLIBC_TUNABLES', 'glibc.malloc.tcache_count=0')
