@@ -61,6 +61,12 @@ pub async fn bootstrap(
         return Err(refusal!(InvalidCfg, reason));
     }
     if let Some(plan) = begun {
+        // A master may have answered just before another router stored the plan there.
+        for id in config.sharding.keys() {
+            if job.states[id].is_ours && job.states[id].plan.is_none() {
+                job.states.insert(id.clone(), job.read_state(id).await?);
+            }
+        }
         return job.carry_out(&plan).await.map(|()| None);
     }
     let plan = new_plan(config);

@@ -186,3 +186,47 @@ t.test('two bootstraps at once both succeed, and create each bucket once', funct
     t.eq(failures, {})
     t.eq(cluster.a1:call('vshard.storage.info').bucket.active, 10000)
 end)
+
+t.test("a bootstrap that overlaps another's beginning leaves no replicaset out", function()
+    local cluster = Cluster.start({ replicasets = { 1, 1 }, bootstrap = false })
+    -- Between b's answer and a's, another router stores its plan and creates the buckets of a.
+    cluster.a1:exec(function()
+        local serve = vshard.storage._call
+        app.go = require('fiber').channel()
+        function vshard.storage._call(name, ...)
+            if name == 'bootstrap_state' then
+                vshard.storage._call = serve
+                app.go:get()
+            end
+            return serve(name, ...)
+        end
+    end)
+    cluster.b1:exec(function()
+        local serve = vshard.storage._call
+        local function note(name, ...)
+            app.has_answered = app.has_answered or name == 'bootstrap_state'
+            return ...
+        end
+        function vshard.storage._call(name, ...)
+            return note(name, serve(name, ...))
+        end
+    end)
+    local finish = probe.background(function()
+        return cluster.router:call('vshard.router.bootstrap', probe.PATIENT)
+    end)
+    t.wait("b's answer", function()
+        return cluster.b1:exec(function()
+            return app.has_answered
+        end)
+    end)
+    local plan = { { cluster.a.id, 1, 15 }, { cluster.b.id, 16, 15 } }
+    t.ok(cluster.a1:call('vshard.storage._call', 'bootstrap_plan', plan))
+    t.ok(cluster.b1:call('vshard.storage._call', 'bootstrap_plan', plan))
+    t.ok(cluster.a1:call('vshard.storage._call', 'bootstrap_create', plan, 50000))
+    cluster.a1:exec(function()
+        app.go:put(true)
+    end)
+
+    t.ok(finish())
+    t.eq(cluster.b1:call('vshard.storage.buckets_count'), 15)
+end)
