@@ -177,7 +177,9 @@ impl World {
     }
 
     fn check_settled(&self, host: HostId) -> Result<(), Violation> {
-        let is_idle = self.process(host).is_some_and(|process| process.commands.get() == 0);
+        let is_idle = self.process(host).is_some_and(|process| {
+            process.commands.get() == 0 && process.edition().serial == self.newest().serial
+        });
         require(is_idle, Invariant::BucketsSettle, || format!("a command on host {host} hangs"))?;
         let database = self.machines[host].database.borrow();
         let tables = &database.tables;
