@@ -157,6 +157,10 @@ local function rebalance(kind, data, write_rate, options)
     -- The rebalancer, on a1, is told last: it never meets an instance with the old config.
     cluster:apply({ cluster.router, cluster.a2, cluster.b1, cluster.b2 })
     clusters.discover(cluster.router)
+    -- It has only just started, and may still be waiting to reconnect to its replica.
+    t.wait('the new master to be ready', function()
+        return cluster.c1:call('vshard.storage.rebalancer_request_state')
+    end)
     watch_memory(cluster)
     clusters.run(cluster.router, 'writer.start', data, write_rate, WRITE_TIMEOUT)
     clusters.run(cluster.router, 'writer.first_answer', cluster.a1.name)
