@@ -8,8 +8,8 @@ local growth = require('benches.lib.growth')
 return function(settings)
     return growth.scenario(settings, {
         data = { buckets = 6, rows = settings.scaled(1.5e6), bytes = 300 },
-        -- Writes to a moving bucket wait for seconds. With more of them, their retries would
-        -- be what is measured.
+        -- With upstream, writes to a moving bucket wait for seconds. With more of them, their
+        -- retries would be what is measured.
         write_rate = 50,
         rounds = 1,
         targets = { rate = 5, memory = 64 },
