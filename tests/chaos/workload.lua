@@ -163,6 +163,11 @@ end
 
 -- All that a storage holds.
 function workload.dump()
+    -- On a busy machine, the scans can outlast the second that a fiber may go without yielding.
+    local fiber = require('fiber')
+    if fiber.set_slice then
+        fiber.set_slice(60)
+    end
     local function rows_of(space)
         local rows = {}
         for _, row in space:pairs() do
