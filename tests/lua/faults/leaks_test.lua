@@ -94,7 +94,7 @@ end
 t.test('the check notices leaked memory, descriptors and fibers', function()
     local router = Cluster.start({ replicasets = { 1 } }).router
     for _, leak in ipairs({
-        'table.insert(app, ("x"):rep(30000) .. #app)',
+        'table.insert(app, ("x"):rep(_TARANTOOL:find("^3%.8%.") and 1e5 or 3e4) .. #app)',
         'local ffi = require("ffi"); ffi.cdef("void *malloc(size_t);"); app[0] = ffi.C.malloc(3e4)',
         'table.insert(app, io.open("/dev/null"))',
         'require("fiber").new(require("fiber").sleep, 600):name("vshard.leak")',

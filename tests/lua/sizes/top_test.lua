@@ -200,6 +200,11 @@ t.test('the runbook moves a hot bucket for good, under its writes', function()
     keep_calling(cluster, function(bucket)
         assert(vshard.router.callrw(bucket, 'app.put', { 1, bucket }, { timeout = 30 }))
     end, id)
+    -- Until it has found balance after the bootstrap, it evens out what is sent by hand.
+    t.wait('the rebalancer to rest', function()
+        local info = cluster.a1:call('vshard.storage.info', { with_services = true })
+        return info.services.rebalancer.activity == 'idling'
+    end)
     local steps = fixtures.runbook(cluster, 'A bucket is hot')
     local function first_of(output)
         return { output:match('\n(%S+) +(%d+)') }
