@@ -77,6 +77,14 @@ function transfers.wait_one_owner(cluster, bucket, rows)
     end)
 end
 
+-- Until the rebalancer has found balance after the bootstrap, it evens out what is sent by hand.
+function transfers.wait_rebalancer(node)
+    t.wait('the rebalancer to rest', function()
+        local services = node:call('vshard.storage.info', { with_services = true }).services
+        return services.rebalancer.activity == 'idling'
+    end)
+end
+
 -- Waits until each replicaset has that many buckets, all of them settled.
 function transfers.wait_counts(cluster, counts)
     t.wait('the counts ' .. t.show(counts), function()

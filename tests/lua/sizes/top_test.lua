@@ -8,6 +8,7 @@ local paths = require('harness.paths')
 local process = require('harness.process')
 local shared = require('harness.shared')
 local t = require('harness.test')
+local transfers = require('harness.transfers')
 
 local function top(cluster, opts)
     local list, err = cluster.router:call('vshard.router.top_buckets', opts)
@@ -200,11 +201,7 @@ t.test('the runbook moves a hot bucket for good, under its writes', function()
     keep_calling(cluster, function(bucket)
         assert(vshard.router.callrw(bucket, 'app.put', { 1, bucket }, { timeout = 30 }))
     end, id)
-    -- Until it has found balance after the bootstrap, it evens out what is sent by hand.
-    t.wait('the rebalancer to rest', function()
-        local info = cluster.a1:call('vshard.storage.info', { with_services = true })
-        return info.services.rebalancer.activity == 'idling'
-    end)
+    transfers.wait_rebalancer(cluster.a1)
     local steps = fixtures.runbook(cluster, 'A bucket is hot')
     local function first_of(output)
         return { output:match('\n(%S+) +(%d+)') }

@@ -65,6 +65,7 @@ t.test('a bucket that was sent by hand stays until the rebalancer is woken', fun
         local services = cluster.a1:call('vshard.storage.info', { with_services = true }).services
         return services.rebalancer.status_idx
     end
+    transfers.wait_rebalancer(cluster.a1)
     for bucket = 1, 3 do
         transfers.must_send(cluster.a1, bucket, cluster.b)
     end
