@@ -34,6 +34,10 @@ pub enum Invariant {
     NoCallCutShort,
     /// Soon after one instance has died and is succeeded, every kind of call succeeds.
     NoWaitForTheDead,
+    /// A new master has authority over buckets only once it has what the others in its config have.
+    AuthorityLast,
+    /// The collector deletes a record only once the replicas have it as `garbage`.
+    GarbageFirst,
     NoPanic,
     NoBusyLoop,
     /// The rest hold once faults stop. The owner has every row as it was last written and no

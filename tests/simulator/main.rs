@@ -6,6 +6,7 @@
 mod common;
 
 mod calls;
+mod coincidences;
 mod database;
 mod elections;
 mod faults;
@@ -60,7 +61,7 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 /// Runs the seeds on `JOBS` threads until `MOST_FAILURES` of them have failed, and counts those.
-fn run_seeds(seeds: Range<u64>) -> (Counts, u64) {
+fn run_seeds(seeds: Range<u64>, run: fn(u64, bool) -> Outcome) -> (Counts, u64) {
     let (next, failures, totals) =
         (AtomicU64::new(seeds.start), AtomicU64::new(0), Mutex::default());
     let most_failures = setting("MOST_FAILURES").unwrap_or(20);
@@ -68,7 +69,7 @@ fn run_seeds(seeds: Range<u64>) -> (Counts, u64) {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
             .take_while(|seed| *seed < seeds.end && failures.load(Relaxed) < most_failures);
         for seed in seeds {
-            let outcome = std::panic::catch_unwind(|| scenario::run(seed, false));
+            let outcome = std::panic::catch_unwind(|| run(seed, false));
             let Outcome { violation, counts, .. } = outcome.unwrap_or_else(|_| {
                 let panic = Violation { invariant: Invariant::NoPanic, text: "see above".into() };
                 Outcome { violation: Some(panic), counts: Counts::new(), ended_at: 0.0 }
@@ -86,23 +87,31 @@ fn run_seeds(seeds: Range<u64>) -> (Counts, u64) {
     (totals.into_inner().expect("no thread panics with it"), failures.into_inner())
 }
 
-#[test]
-fn every_seed_keeps_every_invariant() {
+/// Runs the seeds that the environment asks for. A thousand or more must have done all the `deeds`.
+fn check_seeds(run: fn(u64, bool) -> Outcome, deeds: &[&str]) {
     if let Some(seed) = setting("SEED") {
-        return assert_eq!(scenario::run(seed, true).violation, None);
+        return assert_eq!(run(seed, true).violation, None);
     }
     let first = setting("FIRST_SEED").unwrap_or(0);
     let seeds = first..first + setting("SEEDS").unwrap_or(2000);
-    let (counts, failures) = run_seeds(seeds.clone());
+    let (counts, failures) = run_seeds(seeds.clone(), run);
     println!("seeds {seeds:?}");
     counts.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
     assert_eq!(failures, 0, "seeds that break an invariant");
     if seeds.count() >= 1000 {
-        let faults = faults::ALL.map(|fault| format!("faults: {fault:?}"));
-        for what in faults.iter().map(String::as_str).chain(DEEDS.iter().copied()) {
-            assert!(counts.contains_key(what), "no run had {what}");
-        }
+        deeds.iter().for_each(|&what| assert!(counts.contains_key(what), "no run had {what}"));
     }
+}
+
+#[test]
+fn every_seed_keeps_every_invariant() {
+    let faults = faults::ALL.map(|fault| format!("faults: {fault:?}"));
+    check_seeds(scenario::run, &[DEEDS, &faults.each_ref().map(String::as_str)].concat());
+}
+
+#[test]
+fn every_coincidence_keeps_every_invariant() {
+    check_seeds(coincidences::run, &coincidences::STAGED);
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::world::{Outcome, World, replicaset_id, trace};
 /// Counted by a run whose transfer had ended before the step.
 pub const MISSED: &str = "blows that came too late";
 /// From a promotion until every call succeeds.
-const TIME_TO_SETTLE: Time = 2.0;
+pub const TIME_TO_SETTLE: Time = 2.0;
 /// By then the masters have started, and a transfer with no fault has ended.
 const QUIET_TIME: Time = 0.3;
 

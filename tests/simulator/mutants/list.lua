@@ -93,6 +93,11 @@ return {
     {
         name = 'Catch-up does not ask the others again when an instance leaves the config',
         { CATCH_UP, '<<!self.is_at(&place)>>', 'false' },
+        {
+            CATCH_UP,
+            '<<Some((id, result.err()?, false))>>',
+            'self.others().contains(&id).then_some((id, result.err()?, false))',
+        },
     },
     {
         name = 'Recovery is not told that a transfer is running',

@@ -6,6 +6,7 @@ local fio = require('fio')
 local COPY = 'build/mutants'
 local SOURCES = 'Cargo.toml Cargo.lock src tests/common tests/simulator'
 local SEEDS = tonumber(os.getenv('SEEDS')) or 200000
+local STAGED_SEEDS = 1000
 local SWITCH = [[
 pub(crate) fn mutant(number: usize) -> bool {
     static CHOSEN: std::sync::LazyLock<Option<usize>> =
@@ -155,14 +156,15 @@ local function build()
 end
 
 ---@param simulator string
+---@param kind 'coincidence'|'seed'
 ---@param number integer 0 for no mutant.
 ---@param first integer
 ---@param count integer
 ---@return integer? seed, string? invariant
-local function find_failure(simulator, number, first, count)
+local function find_failure(simulator, kind, number, first, count)
     local command = "SEED= MUTANT=%d FIRST_SEED=%d SEEDS=%d MOST_FAILURES=1 '%s' --nocapture "
-        .. 'every_seed 2>&1'
-    local text = output_of(command:format(number, first, count, simulator))
+        .. 'every_%s 2>&1'
+    local text = output_of(command:format(number, first, count, simulator, kind))
     local seed, invariant = text:match('SEED=(%d+) breaks (%w+)')
     if not seed and not text:find('\nseeds %d') then
         fail('The simulator did not run to its end:\n%s', text)
@@ -170,18 +172,28 @@ local function find_failure(simulator, number, first, count)
     return tonumber(seed), invariant
 end
 
+---@param simulator string
+---@param number integer
+---@param kind 'coincidence'|'seed'
+---@param count integer
+---@return string? outcome
+local function catch(simulator, number, kind, count)
+    local seed, invariant = find_failure(simulator, kind, number, 0, count)
+    if seed and find_failure(simulator, kind, 0, seed, 1) then
+        fail('With no mutant, %s %d fails too. Mend that first', kind, seed)
+    end
+    return seed and ('breaks %s at %s %d'):format(invariant, kind, seed)
+end
+
 make_copy()
 local simulator, tried, survivors = build(), 0, {}
 for number, mutant in ipairs(mutants) do
     if mutant.name:find(os.getenv('ONLY') or '', 1, true) then
-        local seed, invariant = find_failure(simulator, number, 0, SEEDS)
-        if seed and find_failure(simulator, 0, seed, 1) then
-            fail('Seed %d fails with no mutant too. Mend that first', seed)
-        end
-        local outcome = seed and ('breaks %s at seed %d'):format(invariant, seed) or 'SURVIVES'
-        print(('%2d. %s: %s'):format(number, mutant.name, outcome))
+        local outcome = catch(simulator, number, 'coincidence', STAGED_SEEDS)
+            or catch(simulator, number, 'seed', SEEDS)
+        print(('%2d. %s: %s'):format(number, mutant.name, outcome or 'SURVIVES'))
         io.stdout:flush()
-        tried, survivors[#survivors + 1] = tried + 1, not seed and mutant.name or nil
+        tried, survivors[#survivors + 1] = tried + 1, not outcome and mutant.name or nil
     end
 end
 print(
