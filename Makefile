@@ -33,7 +33,7 @@ MANIFESTS := $(wildcard Cargo.toml fuzz/Cargo.toml)
 LUA_DIRS := $(wildcard lua src tests examples benches)
 
 # The release before this one, which the tests run beside it.
-PREVIOUS_COMMIT := 61969ed
+PREVIOUS_COMMIT := 28a890c
 PREVIOUS_MODULE := build/previous/build/5.1/vshard/native.so
 
 FUZZ_TARGETS ?= frames msgpack uri config

@@ -1,3 +1,3 @@
 -- The release that these Lua files belong to. Cargo.toml gives the native library's.
 
-return '0.2.0'
+return '0.3.0'

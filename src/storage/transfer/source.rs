@@ -209,6 +209,8 @@ impl<H: Host> Storage<H> {
         let known = self.outgoing.must_lock.borrow().get(&id).copied();
         let reason = known.or((!receiver.is_current())
             .then_some("the destination runs an earlier release, or upstream"));
+        // Triggers can be switched off or undone by a savepoint, so they prove nothing.
+        let reason = reason.or(Some("triggers cannot see every write to it"));
         let watcher = if reason.is_none() { self.host.watch(id) } else { None };
         match watcher {
             Some(_) => _ = transfer.watch.replace(Some(Rc::new(Watch::new(H::MOST_CHANGED_KEYS)))),

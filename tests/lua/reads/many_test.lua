@@ -219,7 +219,7 @@ t.test('a write that may have run is not sent again, and fails no other replicas
     )
 end)
 
-for _, kind in ipairs({ 'previous', 'upstream' }) do
+for _, kind in ipairs({ 'upstream' }) do
     t.test(('to %s storages a batch goes as single calls'):format(kind), function()
         local cluster = stage.start({ replicasets = { 1, 1 }, kind = { a1 = kind, b1 = 'ours' } })
         check_appends(cluster, 0)

@@ -176,7 +176,7 @@ t.test('calls in a row share references, see each row once, and let buckets move
     t.ok(transfers.send(cluster.b1, probe.bucket(cluster.b1), cluster.a, { timeout = 15 }))
 end)
 
-for _, kind in ipairs({ 'previous', 'upstream' }) do
+for _, kind in ipairs({ 'upstream' }) do
     t.test(('map_callro uses the master of %s storages'):format(kind), function()
         local cluster = start({ kind = { a1 = kind, a2 = kind, b1 = 'ours', b2 = 'ours' } })
         t.eq(count(cluster, ON_REPLICAS), { 30 * ROWS, 'a1 b2' })

@@ -205,7 +205,7 @@ t.test('a session returns what a router does, and refuses options that it cannot
     t.contains(found.bucket, 'out of range')
 end)
 
-for _, kind in ipairs({ 'previous', 'upstream' }) do
+for _, kind in ipairs({ 'upstream' }) do
     t.test(
         ('with %s storages a session reads from a master that has its writes'):format(kind),
         function()

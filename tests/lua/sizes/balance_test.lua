@@ -172,7 +172,7 @@ t.test('an empty cluster spreads over a new replicaset, and a giant bucket stays
     t.eq(fixtures.total(cluster, 'sent_buckets'), moved)
 end)
 
-for kind, cause in pairs({ previous = 'an earlier release', upstream = 'tarantool/vshard' }) do
+for kind, cause in pairs({ upstream = 'tarantool/vshard' }) do
     t.test(('with a master that runs %s, only drains go on'):format(cause), function()
         local cluster = Cluster.start({ replicasets = { 1, 1, 1 }, kind = { c1 = kind } })
         local bytes = {}

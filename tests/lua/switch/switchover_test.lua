@@ -239,7 +239,7 @@ t.test('a request to take over that comes after the question about it does nothi
     t.eq(writable(cluster), { 'a1' })
 end)
 
-for _, kind in ipairs({ 'previous', 'upstream' }) do
+for _, kind in ipairs({ 'upstream' }) do
     t.test(('a storage of the %s release is refused on either side'):format(kind), function()
         local cluster = start({ kind = { a2 = kind } })
         refused(cluster, {}, 'a release that has no switchover')
