@@ -8,6 +8,7 @@ pub mod config;
 pub mod iproto;
 pub mod limits;
 pub mod rebalancer;
+pub mod router;
 pub mod routing;
 pub mod runtime;
 pub mod status;

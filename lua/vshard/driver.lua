@@ -87,4 +87,18 @@ function driver.finish(id, ...)
     return value, err
 end
 
+---Like `finish`, for a task that only its caller wants: it ends where the caller is cancelled.
+---@param id integer
+---@param ... any What its first poll gave.
+---@return any value, any err
+function driver.run(id, ...)
+    local ok, step, value, err = pcall(carry_on, id, ...)
+    if not ok then
+        shared.conds[id] = nil
+        native.drop_task(id)
+        error(step, 0)
+    end
+    return driver.finish(id, step, value, err)
+end
+
 return driver

@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod link;
 mod reads;
+mod router;
 mod rules;
 mod status;
 mod storage;
@@ -66,6 +67,7 @@ fn vshard_native(lua: &Lua) -> Result<Table> {
     config::export(&exports)?;
     link::export(&exports)?;
     reads::export(&exports)?;
+    router::export(&exports)?;
     rules::export(&exports)?;
     status::export(&exports)?;
     storage::export(&exports)?;

@@ -1,11 +1,9 @@
-//! A session's token, and a router's decisions in a map-reduce call, for Lua.
+//! A session's token, for Lua.
 
-use mlua::{BorrowedBytes, LuaSerdeExt, Result, UserData, UserDataMethods, Value};
+use mlua::{BorrowedBytes, Result, UserData, UserDataMethods};
 
 use super::{Exports, to_lua};
-use crate::limits;
-use crate::routing::map;
-use crate::routing::token::{self, Token};
+use crate::router::token::{self, Token};
 use crate::storage::Vclock;
 
 struct LuaToken(Token);
@@ -42,13 +40,9 @@ impl UserData for LuaToken {
 }
 
 pub fn export(exports: &Exports) -> Result<()> {
-    exports.table.set("CALLS_IN_BATCH", limits::CALLS_IN_BATCH)?;
     exports.function("token", |_, text: Option<BorrowedBytes>| {
         let token = text.map_or(Ok(Token::default()), |text| Token::decode(&*text));
         Ok(token.map(LuaToken).map_err(|flaw| flaw.to_string()))
     })?;
-    exports.function("session_patience", |_, time_left| Ok(token::patience(time_left)))?;
-    exports.function("map_remedy", |lua, (setback, situation): (Value, Value)| {
-        to_lua(lua, &map::remedy(lua.from_value(setback)?, lua.from_value(situation)?))
-    })
+    exports.function("session_patience", |_, time_left| Ok(token::patience(time_left)))
 }

@@ -66,17 +66,22 @@ pub fn decide(attempt: Attempt) -> Decision {
         WrongBucket => Next::Reroute,
         Unsent | Lost | TimedOut | NotMaster | Unavailable | Behind => Next::Retry,
     };
+    Decision {
+        next,
+        pause: pause(next, attempt.number),
+        recheck: !matches!(attempt.failure, Other | WrongBucket | Behind),
+    }
+}
+
+/// The wait after the attempt with that number.
+pub fn pause(next: Next, number: u32) -> Duration {
     // Buckets are locked for milliseconds; masters may be missing for seconds.
     let longest = if next == Next::Reroute { 0.02 } else { 0.1 };
-    let pause = match attempt.number {
+    let seconds = match number {
         0 | 1 => 0.0,
         number => (0.001 * 1.5f64.powi(number.min(32) as i32 - 2)).min(longest),
     };
-    Decision {
-        next,
-        pause: Duration::from_secs_f64(pause),
-        recheck: !matches!(attempt.failure, Other | WrongBucket | Behind),
-    }
+    Duration::from_secs_f64(seconds)
 }
 
 #[cfg(test)]

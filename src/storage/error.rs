@@ -36,6 +36,7 @@ pub enum Code {
     TooManyReceiving,
     TransferFailed,
     TransferIsInProgress,
+    UnknownBuckets,
     UnreachableReplica,
     WrongBucket,
     /// Tarantool's own error for a wait that ran out.
@@ -51,6 +52,7 @@ pub enum Code {
 #[serde(untagged)]
 pub enum Field {
     Bucket(BucketId),
+    Count(i64),
     Text(String),
     Absent,
 }

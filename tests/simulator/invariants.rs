@@ -21,6 +21,8 @@ pub enum Invariant {
     /// No replica meets a duplicate key. Users' own writes are chosen so that they cause none.
     ReplicationFlows,
     NoWriteTwice,
+    /// Each call of a batch gets one outcome, and its writes to one bucket run in their order.
+    BatchesKeepOrder,
     /// A call that reads a bucket finds its rows, from its beginning to its end.
     ReadsFindRows,
     /// A map-reduce call that succeeds has seen each row once.
@@ -164,8 +166,10 @@ impl World {
         }
     }
 
-    pub fn check_map(&self, seen: &[Row]) {
-        for row in self.untouched_rows() {
+    /// `buckets` is absent for a call on all of them.
+    pub fn check_map(&self, seen: &[Row], buckets: Option<&[BucketId]>) {
+        let is_covered = |row: &Row| buckets.is_none_or(|buckets| buckets.contains(&row.bucket));
+        for row in self.untouched_rows().into_iter().filter(is_covered) {
             let times = seen.iter().filter(|other| other.key == row.key).count();
             if times != 1 {
                 self.violate(Invariant::EachRowOnce, format!("{row:?} is seen {times} times"));

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use vshard::bucket::state::Status;
-use vshard::routing::token::Token;
+use vshard::router::token::Token;
 use vshard::storage::host::Time;
 
 use crate::database::Entry;

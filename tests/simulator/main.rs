@@ -5,6 +5,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod batch;
 mod calls;
 mod coincidences;
 mod database;
@@ -13,6 +14,7 @@ mod faults;
 mod host;
 mod invariants;
 mod ledger;
+mod map;
 mod network;
 mod one_blow;
 mod operator;
@@ -38,6 +40,7 @@ use world::Outcome;
 
 /// What a thousand seeds must have done, or they have tested nothing of it.
 const DEEDS: &[&str] = &[
+    "batches",
     "bootstraps",
     "buckets moved",
     "buckets taken back",
@@ -48,6 +51,9 @@ const DEEDS: &[&str] = &[
     "reads of changed keys",
     "session reads",
     "map-reduce calls",
+    "map-reduce calls on some buckets",
+    "map-reduce calls under shared references",
+    "refused calls of batches",
     "reads",
     "resignations",
     "switchovers",

@@ -7,11 +7,12 @@ use std::rc::Rc;
 
 use vshard::bucket::BucketId;
 use vshard::bucket::state::References;
+use vshard::router::map::Sharing;
 use vshard::storage::Place;
 use vshard::storage::host::{Standing, Time};
 use vshard::storage::wait::{Finally, Signal};
 
-use crate::network::Connection;
+use crate::network::{Connection, Socket};
 use crate::scheduler::{HostId, MS};
 use crate::search::Watch;
 use crate::world::{Edition, SEATS, World, instance_id, trace};
@@ -34,6 +35,7 @@ pub struct Memory {
     pub news: Signal,
     /// A router's guess at each bucket's replicaset.
     pub routes: RefCell<BTreeMap<BucketId, usize>>,
+    pub sharing: Rc<Sharing<Socket>>,
     pub standing: Cell<Standing>,
     /// The buckets whose rows have a trigger on them.
     pub watched: RefCell<Vec<BucketId>>,
@@ -72,6 +74,7 @@ impl World {
             watches: RefCell::default(),
             news: Signal::default(),
             routes: RefCell::default(),
+            sharing: Rc::default(),
             standing: Cell::default(),
             watched: RefCell::default(),
             withheld: RefCell::default(),

@@ -1,42 +1,47 @@
-//! A router's calls, which follow the production [`decide`], its sessions and its map-reduce.
+//! A router's single calls, which follow the production [`decide`], and its sessions. Map-reduce
+//! and batches are the shipped code, on the routes and the choice of instances that are here.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use futures_util::future::join_all;
 use vshard::bucket::BucketId;
-use vshard::config::ReplicasetId;
+use vshard::config::{InstanceId, ReplicasetId};
+use vshard::router::{Cluster, Mode, Peer};
 use vshard::routing::retry::{Attempt, Failure, Next, decide};
 use vshard::storage::bootstrap::bootstrap;
-use vshard::storage::host::{Link, Network, Time};
-use vshard::storage::map::{Granted, ReferenceOptions};
-use vshard::storage::turns::{ReferenceId, order};
+use vshard::storage::host::{Host, Network, Task, Time};
 use vshard::storage::wait::Wait;
-use vshard::storage::wire::{StorageRef, StorageUnref};
-use vshard::storage::{Code, Origin, Result, Vclock};
+use vshard::storage::{Code, Error, Origin, Result, Vclock};
 
 use crate::network::Socket;
 use crate::process::{Process, Storage};
-use crate::scheduler::HostId;
-use crate::world::{SEATS, replicaset_id, trace};
+use crate::scheduler::{HostId, MS};
+use crate::world::{SEATS, instance_id, number, replicaset_id};
 
-const CALL_TIMEOUT: Time = 0.5;
+pub const CALL_TIMEOUT: Time = 0.5;
 /// Under faults a call ends after so many, to keep a run cheap.
 const MOST_ATTEMPTS: u32 = 8;
+/// A read gives an instance this part of its time to accept a connection, then tries another.
+const CONNECT_SHARE: f64 = 0.25;
 
-/// `None` stands for no answer in time.
-fn classify<T>(answer: Option<Result<T>>) -> std::result::Result<T, Failure> {
-    answer.ok_or(Failure::TimedOut)?.map_err(|error| match error.code() {
+pub fn failure_of(error: &Error) -> Failure {
+    match error.code() {
         _ if error.origin() == Origin::Here => Failure::Lost,
         Code::ReplicaIsBehind => Failure::Behind,
         Code::NonMaster => Failure::NotMaster,
         Code::WrongBucket | Code::TransferIsInProgress => Failure::WrongBucket,
         _ => Failure::Other,
-    })
+    }
+}
+
+/// `None` stands for no answer in time.
+fn classify<T>(answer: Option<Result<T>>) -> std::result::Result<T, Failure> {
+    answer.ok_or(Failure::TimedOut)?.map_err(|error| failure_of(&error))
 }
 
 impl Process {
     /// The replicaset to try for a bucket. Trying each in turn stands for discovery.
-    fn route(&self, bucket: BucketId) -> usize {
+    pub fn route(&self, bucket: BucketId) -> usize {
         let (edition, guess) =
             (self.edition(), *self.routes.borrow_mut().entry(bucket).or_default());
         let known = edition.replicasets().find(|&r| r >= guess).or(edition.replicasets().next());
@@ -138,61 +143,6 @@ impl Process {
         (id, position.unwrap_or_default())
     }
 
-    /// `map_callrw`, or `map_callro` on any instances. Returns whether it succeeded.
-    pub async fn map_call(&self, is_read: bool) -> bool {
-        let id = ReferenceId::Number(self.world.ledger.borrow_mut().new_call().into());
-        let (deadline, mut sockets) = (self.after(CALL_TIMEOUT), Vec::new());
-        let outcome =
-            self.by(deadline, self.map(&id, is_read, deadline, &mut sockets)).await.flatten();
-        if outcome.is_none() {
-            sockets.iter().for_each(|socket| socket.tell(StorageUnref { id: id.clone() }));
-        }
-        outcome.is_some()
-    }
-
-    /// Takes a reference in each replicaset in the order of turns, and then runs the function on all.
-    async fn map(
-        &self,
-        id: &ReferenceId,
-        is_read: bool,
-        deadline: Time,
-        sockets: &mut Vec<Socket>,
-    ) -> Option<()> {
-        let edition = self.edition();
-        let (mut replicasets, mut covered): (Vec<_>, _) = (edition.replicasets().collect(), 0);
-        replicasets.sort_by(|a, b| order(&replicaset_id(*a), &replicaset_id(*b)));
-        for r in replicasets {
-            let socket = self
-                .socket(r, is_read.then(|| self.any_member(r)).flatten(), deadline)
-                .await
-                .ok()?;
-            sockets.push(socket.clone());
-            let (timeout, options) = (
-                deadline - self.now(),
-                Some(ReferenceOptions { may_wait: true, is_read, ..Default::default() }),
-            );
-            match socket.ask(StorageRef { id: id.clone(), timeout, options }).await.ok()? {
-                Granted::Yes(count) | Granted::Shared { shared: count } => covered += count,
-                Granted::No(_) => return None,
-            }
-        }
-        (covered == edition.config.bucket_count).then_some(())?;
-        let parts = sockets.iter().map(|socket| {
-            let id = id.clone();
-            socket.call(async move |storage, session| {
-                let mark = storage.begin_map(session, &id)?;
-                let rows = storage.host.scan().await;
-                storage.end_map(mark).map(|()| rows)
-            })
-        });
-        let parts = join_all(parts).await.into_iter().collect::<Result<Vec<_>>>().ok()?;
-        let hosts = || sockets.iter().map(Socket::host).collect::<Vec<_>>();
-        trace!(self.world, "router {} has mapped over hosts {:?}", self.id, hosts());
-        self.world.check_map(&parts.concat());
-        self.world.count(if is_read { "map-reduce reads" } else { "map-reduce calls" });
-        Some(())
-    }
-
     /// Calls `bootstrap` until the cluster has its buckets.
     pub async fn bootstrap(&self) {
         loop {
@@ -204,5 +154,91 @@ impl Process {
                 Err(_) => self.sleep(self.world.up_to(CALL_TIMEOUT)).await,
             }
         }
+    }
+}
+
+impl Cluster for Process {
+    type Network = Self;
+
+    fn network(&self) -> &Self {
+        self
+    }
+
+    fn spawn(&self, name: &'static str, task: Task) {
+        Host::spawn(self, name, task);
+    }
+
+    fn bucket_count(&self) -> u32 {
+        self.edition().config.bucket_count
+    }
+
+    fn replicasets(&self) -> Result<Vec<ReplicasetId>> {
+        Ok(self.edition().replicasets().map(replicaset_id).collect())
+    }
+
+    /// A read that has no preference for the master goes to any instance.
+    async fn link(
+        &self,
+        replicaset: &ReplicasetId,
+        mode: Mode,
+        tried: &mut Vec<InstanceId>,
+        deadline: Time,
+    ) -> Result<Peer<Socket>> {
+        let r = number(replicaset.as_str());
+        let link = loop {
+            let members = self.edition().members[r].clone();
+            if mode.is_write || members.is_empty() {
+                break self.socket(r, None, deadline).await?;
+            }
+            let is_new = |host: &HostId| !tried.contains(&instance_id(*host));
+            let master = self.master(r).filter(|_| mode.prefers_master).filter(is_new);
+            let Some(host) = master.or(self.world.choose(members.into_iter().filter(is_new)))
+            else {
+                tried.clear();
+                continue;
+            };
+            let patience = self.after((deadline - self.now()) * CONNECT_SHARE + MS);
+            match self.socket(r, Some(host), patience.min(deadline)).await {
+                Err(_) if self.now() < deadline => tried.push(instance_id(host)),
+                result => break result?,
+            }
+        };
+        let is_replica = !mode.is_write && self.master(r) != Some(link.host());
+        let is_auto = self.edition().fixed_masters[r].is_none();
+        Ok(Peer { link, is_replica, is_auto, is_ours: true, has_reads: true })
+    }
+
+    async fn await_news(&self, _: &ReplicasetId, until: Time) {
+        self.by(until, self.news.next()).await;
+    }
+
+    fn note_timeout(&self, _: &Socket) {}
+
+    async fn locate(
+        &self,
+        buckets: &[BucketId],
+        _: bool,
+        _: Time,
+    ) -> Result<BTreeMap<ReplicasetId, Vec<BucketId>>> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for &bucket in buckets {
+            groups.entry(replicaset_id(self.route(bucket))).or_default().push(bucket);
+        }
+        Ok(groups)
+    }
+
+    fn set_routes(&self, routes: &[(BucketId, Option<ReplicasetId>)]) {
+        for (bucket, to) in routes {
+            let guess = to.as_ref().map_or(self.route(*bucket) + 1, |id| number(id.as_str()));
+            self.routes.borrow_mut().insert(*bucket, guess);
+        }
+    }
+
+    fn failure_of(&self, error: &Error) -> Failure {
+        failure_of(error)
+    }
+
+    fn reply_timeout(&self) -> Error {
+        Error::timeout("no reply has come")
     }
 }

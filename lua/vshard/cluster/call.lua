@@ -227,6 +227,8 @@ local function classify_raised(err)
     return is_unavailable and 'unavailable' or 'other', err
 end
 
+call.classify_raised = classify_raised
+
 ---Nothing if the attempt went well.
 ---@param request vshard.Request
 ---@param link vshard.Link

@@ -1,11 +1,13 @@
--- `callrw_many` and `callro_many`: many routed calls, in one request to each replicaset. Each
--- request has a fiber, so a replicaset in trouble holds up no other. A call is known by its place
--- in the caller's list, and the calls to one bucket stay together and in order.
+-- `callrw_many` and `callro_many`. The protocol is in src/router/batch.rs, and the methods of a
+-- batch here stand behind its trait `Batch`: they hold the user's list, results and errors, and do
+-- whatever takes a step for each call. A call is known by its place in the list.
 
 local call = require('vshard.cluster.call')
 local calls = require('vshard.router.calls')
 local consts = require('vshard.consts')
+local driver = require('vshard.driver')
 local errors = require('vshard.error')
+local functions_of = require('vshard.router.cluster')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local pursuit = require('vshard.router.pursuit')
@@ -13,17 +15,10 @@ local stats = require('vshard.cluster.stats')
 
 local clock, is_null = host.clock, host.is_null
 
--- A storage answers with what it has after this part of the time, so that the answer is in time.
-local STORAGE_SHARE = 0.9
--- Buckets with no route: how many are looked for at a time, and the pauses between two looks.
-local SEARCHES_AT_ONCE = 64
-local FIRST_SEARCH_PAUSE, LONGEST_SEARCH_PAUSE = 0.002, 0.05
 -- Calls in flight to a storage that takes no batches.
 local SINGLE_CALLS_AT_ONCE = 128
 
 local NO_ARGS = {}
--- What an attempt gives in place of a reply, where the request was not sent.
-local TAKES_NO_BATCHES, NOTHING_LEFT = { true }, { true }
 
 ---@class vshard.Batch
 ---@field router vshard.Router
@@ -33,211 +28,15 @@ local TAKES_NO_BATCHES, NOTHING_LEFT = { true }, { true }
 ---@field deadline number
 ---@field results any[]
 ---@field errors table<integer, any>
----@field fibers table<any, any> Those that are running.
----@field done vshard.Cond
-
----@class vshard.BatchRequest: vshard.Request
----@field batch vshard.Batch
----@field places integer[]
-
----Runs `job` in a fiber. If it raises an error, that is the error of the calls that have no end.
----@param batch vshard.Batch
----@param job fun(batch: vshard.Batch, places: integer[], ...)
----@param places integer[]
----@param a any
----@param b any
-local function spawn(batch, job, places, a, b)
-    local key = {}
-    batch.fibers[key] = host.spawn('vshard.many', function()
-        local ok, err = pcall(job, batch, places, a, b)
-        for _, place in ipairs(ok and NO_ARGS or places) do
-            if batch.results[place] == nil then
-                batch.errors[place] = batch.errors[place] or errors.make(err)
-            end
-        end
-        batch.fibers[key] = nil
-        if not next(batch.fibers) then
-            batch.done:signal()
-        end
-    end)
-end
-
----Fails the calls whose arguments cannot be encoded. Returns the places of the others.
----@param batch vshard.Batch
----@param places integer[]
----@return integer[]
-local function without_unsendable(batch, places)
-    local kept = {}
-    for _, place in ipairs(places) do
-        local ok, bytes, reason = pcall(host.wire.encode, { { batch.list[place][3] } })
-        if ok and bytes then
-            kept[#kept + 1] = place
-        else
-            batch.errors[place] = errors.make(ok and reason or bytes)
-        end
-    end
-    return kept
-end
-
----@param link vshard.Link
----@param request vshard.BatchRequest
----@param timeout number
----@return vshard.Outcome, any
-local function send(link, request, timeout)
-    local batch, places = request.batch, request.places
-    host.check_cancelled()
-    if not places[1] then
-        return 'values', NOTHING_LEFT
-    elseif not link.instance.view.has_reads then
-        return 'values', TAKES_NO_BATCHES
-    end
-    local list, flat = batch.list, host.new_array(#places * 3)
-    for i = 1, #places do
-        local entry = list[places[i]]
-        flat[i * 3 - 2], flat[i * 3 - 1], flat[i * 3] = entry[1], entry[2], entry[3] or NO_ARGS
-    end
-    local args = { 'call_many', batch.mode.is_write, timeout * STORAGE_SHARE, flat }
-    local future = call.start(link, call.SERVICE, args)
-    if future.outcome == 'raised' then
-        request.places = without_unsendable(batch, places)
-        if #request.places < #places then
-            return send(link, request, timeout)
-        end
-    end
-    link:wait_on(future, clock() + timeout)
-    local outcome = future.outcome --[[@as vshard.Outcome]]
-    return outcome, future.value
-end
-
----For a storage that takes no batches: makes routed calls of them.
----@param batch vshard.Batch
----@param places integer[]
-local function call_singly(batch, places)
-    local mode, lanes, lane_of, buckets = batch.mode, {}, {}, 0
-    local how = { prefer_replica = mode.prefers_replica, balance = mode.is_balanced }
-    how.mode = mode.is_write and 'write' or 'read'
-    for _, place in ipairs(places) do
-        local bucket = batch.list[place][1]
-        if not lane_of[bucket] then
-            buckets = buckets + 1
-            lanes[buckets] = {}
-            lane_of[bucket] = lanes[buckets]
-        end
-        table.insert(lane_of[bucket], place)
-    end
-    local taken = 0
-    local function call_one(place)
-        host.check_cancelled()
-        local entry, opts = batch.list[place], { timeout = batch.deadline - clock() }
-        return calls.call(batch.router, entry[1], how, entry[2], entry[3], opts)
-    end
-    local function work()
-        while taken < buckets do
-            taken = taken + 1
-            for _, place in ipairs(lanes[taken]) do
-                local ok, result, err = pcall(call_one, place)
-                if not ok or (is_null(result) and not is_null(err)) then
-                    batch.errors[place] = errors.make(ok and err or result)
-                elseif not is_null(result) then
-                    batch.results[place] = result
-                end
-            end
-        end
-    end
-    for _ = 1, math.min(buckets, SINGLE_CALLS_AT_ONCE) do
-        spawn(batch, work, NO_ARGS)
-    end
-end
-
-local dispatch
-
----Takes in a storage's answer. Returns the calls to send again, in order, and the pause before.
----@param request vshard.BatchRequest
----@param replicaset vshard.Replicaset
----@param answer vshard.BatchAnswer
----@return integer[] again, number pause
-local function take_answer(request, replicaset, answer)
-    local values, failures, packed_places = answer.values, answer.failures, answer.packed_places
-    local batch, places, again, longest = request.batch, request.places, {}, 0
-    local results, attempts = batch.results, (request.attempts or 0) + 1
-    for i = 1, #packed_places do
-        values[packed_places[i]] = answer.packed[i]
-    end
-    for i = 1, #places do
-        local value = values[i]
-        if not is_null(value) then
-            results[places[i]] = value
-        end
-    end
-    for i = 1, #failures, 3 do
-        local place, err = places[failures[i]], errors.make(failures[i + 1])
-        local failure = failures[i + 2] and call.failure_of(err) or 'other'
-        local next_step, pause, recheck =
-            native.retry(failure, batch.mode.is_write, replicaset.is_auto, attempts)
-        batch.errors[place] = err
-        if next_step == 'reroute' then
-            pursuit.follow(batch.router, batch.list[place][1], attempts, err)
-        elseif recheck and not again[1] then
-            replicaset:recheck()
-        end
-        if next_step ~= 'return' and clock() + pause * 2 < batch.deadline then
-            again[#again + 1], longest = place, math.max(longest, pause)
-        end
-    end
-    table.sort(again)
-    local counters = replicaset.stats
-    stats.count_calls(counters, batch.started, #places - #again, #failures / 3 - #again)
-    counters.retries = counters.retries + #again
-    return again, longest
-end
+---@field searches? table<integer, vshard.Search> The latest for each bucket with no route.
+---@field causes? table<integer, vshard.Error> Why an earlier search for it failed.
+local Batch = {}
+Batch.__index = Batch
 
 ---@param batch vshard.Batch
 ---@param places integer[]
----@param replicaset vshard.Replicaset
----@param attempts integer Those made so far.
-local function call_replicaset(batch, places, replicaset, attempts)
-    local mode = batch.mode
-    ---@type vshard.BatchRequest
-    local request = {
-        func = call.SERVICE,
-        is_internal = true,
-        deadline = batch.deadline,
-        is_write = mode.is_write,
-        prefers_replica = mode.prefers_replica,
-        is_balanced = mode.is_balanced,
-        -- A replica that is behind may go on refusing a bucket that has arrived.
-        prefers_master = attempts > 0,
-        attempts = attempts,
-        send = send,
-        batch = batch,
-        places = places,
-    }
-    local outcome, value, pause = call.perform(replicaset, request)
-    places = request.places
-    if value == TAKES_NO_BATCHES then
-        return call_singly(batch, places)
-    elseif value == NOTHING_LEFT then
-        return
-    elseif outcome then
-        places, pause = take_answer(request, replicaset, value[1])
-    elseif not pause or clock() >= batch.deadline then
-        for _, place in ipairs(places) do
-            batch.errors[place] = value
-        end
-        return stats.count_calls(replicaset.stats, batch.started, #places, #places)
-    end
-    if places[1] then
-        host.sleep(pause or 0)
-        dispatch(batch, places, (request.attempts or 0) + 1)
-    end
-end
-
----Sends the calls whose buckets have a route. Returns the places of the others.
----@param batch vshard.Batch
----@param places integer[]
----@param attempts integer
----@return integer[]
-local function send_routed(batch, places, attempts)
+---@return table<string, integer[]> groups, integer[]? unrouted
+local function group_by_route(batch, places)
     local routes, list, groups, unrouted = batch.router.routes.map, batch.list, {}, {}
     for i = 1, #places do
         local place = places[i]
@@ -249,55 +48,259 @@ local function send_routed(batch, places, attempts)
         end
         group[#group + 1] = place
     end
+    local by_id = {}
     for replicaset, group in pairs(groups) do
-        for _, place in ipairs(attempts > 0 and group or NO_ARGS) do
+        by_id[replicaset.id] = group
+        for _, place in ipairs(next(batch.errors) and group or NO_ARGS) do
             batch.errors[place] = nil
         end
-        spawn(batch, call_replicaset, group, replicaset, attempts)
     end
-    return unrouted
+    return by_id, unrouted[1] and unrouted
 end
 
----Looks for buckets until the deadline, and sends the calls to each as it is found.
----@param batch vshard.Batch
+---Returns `nil, err` if the caller has spoilt its list meanwhile.
+---@param places integer[]
+---@return table<string, integer[]>? groups, any unrouted
+function Batch:route(places)
+    local ok, groups, unrouted = pcall(group_by_route, self, places)
+    if not ok then
+        return nil, groups
+    end
+    return groups, unrouted
+end
+
+---@private
+---@param place integer
+---@return integer? bucket Nil if the caller has spoilt its list meanwhile.
+function Batch:bucket_at(place)
+    local entry = self.list[place]
+    return type(entry) == 'table' and self.router.routes.map[entry[1]] ~= nil and entry[1] or nil
+end
+
 ---@param places integer[]
 ---@param attempts integer
-local function find_and_send(batch, places, attempts)
-    local router, routes = batch.router, batch.router.routes
-    local searches, causes, pause, cursor = {}, {}, FIRST_SEARCH_PAUSE, 0
-    if #places > SEARCHES_AT_ONCE then
-        router.discovery:wakeup()
-    end
-    while places[1] and clock() + pause < batch.deadline and not router.cluster.is_stopped do
-        local before = #places
-        for _ = 1, math.min(before, SEARCHES_AT_ONCE) do
-            cursor = cursor % before + 1
-            local bucket = batch.list[places[cursor]][1]
-            causes[bucket] = searches[bucket] and searches[bucket].err or causes[bucket]
-            searches[bucket] = routes:look_for(bucket)
-        end
-        host.sleep(pause)
-        places = send_routed(batch, places, attempts)
-        pause = #places < before and FIRST_SEARCH_PAUSE or math.min(pause * 2, LONGEST_SEARCH_PAUSE)
-    end
+function Batch:follow(places, attempts)
     for _, place in ipairs(places) do
-        local bucket = batch.list[place][1]
-        local search = searches[bucket]
-        batch.errors[place] = batch.errors[place]
-            or routes:obstacle(bucket, batch.mode.is_write)
+        local bucket = self:bucket_at(place)
+        if bucket and self.errors[place] then
+            pursuit.follow(self.router, bucket, attempts, self.errors[place])
+        end
+    end
+end
+
+---@param places integer[]
+---@param first integer Counted from 0.
+---@param count integer
+function Batch:search(places, first, count)
+    local searches, causes = self.searches or {}, self.causes or {}
+    self.searches, self.causes = searches, causes
+    for i = first, first + count - 1 do
+        local bucket = self:bucket_at(places[i % #places + 1])
+        if bucket then
+            causes[bucket] = searches[bucket] and searches[bucket].err or causes[bucket]
+            searches[bucket] = self.router.routes:look_for(bucket)
+        end
+    end
+end
+
+function Batch:discover()
+    self.router.discovery:wakeup()
+end
+
+---@param places integer[]
+function Batch:fail_unrouted(places)
+    for _, place in ipairs(places) do
+        local bucket = self:bucket_at(place) or 0
+        local search = (self.searches or NO_ARGS)[bucket]
+        self.errors[place] = self.errors[place]
+            or self.router.routes:obstacle(bucket, self.mode.is_write)
             or (search and search.err)
-            or causes[bucket]
+            or (self.causes or NO_ARGS)[bucket]
             or errors.timeout(('bucket %d was not found'):format(bucket))
     end
 end
 
+---@param places integer[]
+---@param err any
+function Batch:fail(places, err)
+    err = errors.make(err)
+    for _, place in ipairs(places) do
+        if self.results[place] == nil then
+            self.errors[place] = err
+        end
+    end
+end
+
+---@param id string
+---@param ended integer
+---@param failed integer
+---@param retried integer
+function Batch:record(id, ended, failed, retried)
+    local replicaset = self.router.cluster.replicasets[id]
+    if replicaset then
+        stats.count_calls(replicaset.stats, self.started, ended, failed)
+        replicaset.stats.retries = replicaset.stats.retries + retried
+    end
+end
+
+---Fails the calls whose arguments cannot be encoded, and takes them out of `places`.
 ---@param batch vshard.Batch
 ---@param places integer[]
----@param attempts integer
-function dispatch(batch, places, attempts)
-    local unrouted = send_routed(batch, places, attempts)
-    if unrouted[1] then
-        spawn(batch, find_and_send, unrouted, attempts)
+---@return boolean has_found_any
+local function drop_unsendable(batch, places)
+    local count, kept = #places, 0
+    for i = 1, count do
+        local place = places[i]
+        local ok, bytes, reason = pcall(host.wire.encode, { { batch.list[place][3] } })
+        places[i] = nil
+        if ok and bytes then
+            kept = kept + 1
+            places[kept] = place
+        else
+            batch.errors[place] = errors.make(ok and reason or bytes)
+        end
+    end
+    return kept < count
+end
+
+---Stands in for a waiter's cond, and tells a task that the reply has come.
+---@param waiter { ticket: integer }
+local function complete_ticket(waiter)
+    native.complete(waiter.ticket, true)
+end
+
+---@param batch vshard.Batch
+---@param link vshard.Link
+---@param places integer[]
+---@param timeout number
+---@param ticket integer
+---@return table? waiter
+local function start_request(batch, link, places, timeout, ticket)
+    local list, flat = batch.list, host.new_array(#places * 3)
+    for i = 1, #places do
+        local entry = list[places[i]]
+        flat[i * 3 - 2], flat[i * 3 - 1], flat[i * 3] = entry[1], entry[2], entry[3] or NO_ARGS
+    end
+    local waiter = { link = link, ticket = ticket, outcome = false, broadcast = complete_ticket }
+    waiter.cond = waiter
+    link:start(waiter, call.SERVICE, { 'call_many', batch.mode.is_write, timeout, flat }, 0, false)
+    if waiter.outcome == 'raised' and drop_unsendable(batch, places) then
+        return places[1] and start_request(batch, link, places, timeout, ticket)
+    elseif waiter.outcome then
+        complete_ticket(waiter)
+    end
+    return waiter
+end
+
+---@param link vshard.Link
+---@param places integer[]
+---@param timeout number The storage's.
+---@param ticket integer It is completed when the request has ended.
+---@return table? waiter Nil if no call was fit to send.
+function Batch:send(link, places, timeout, ticket)
+    local ok, waiter = pcall(start_request, self, link, places, timeout, ticket)
+    if not ok then
+        return self:fail(places, waiter)
+    end
+    return waiter
+end
+
+---@param batch vshard.Batch
+---@param places integer[]
+---@param answer vshard.BatchAnswer
+---@return integer failed, [integer, string][]? refused
+local function record_answer(batch, places, answer)
+    local values, failures, packed_places = answer.values, answer.failures, answer.packed_places
+    local results, refused = batch.results, nil
+    for i = 1, #packed_places do
+        values[packed_places[i]] = answer.packed[i]
+    end
+    for i = 1, #places do
+        local value = values[i]
+        if not is_null(value) then
+            results[places[i]] = value
+        end
+    end
+    for i = 1, #failures, 3 do
+        local place, err = places[failures[i]], errors.make(failures[i + 1])
+        batch.errors[place] = err
+        if failures[i + 2] then
+            refused = refused or {}
+            refused[#refused + 1] = { place, call.failure_of(err) }
+        end
+    end
+    return math.floor(#failures / 3), refused
+end
+
+---Returns the fields of an `Answer`; or nil, an error and the kind of failure.
+---@param places integer[]
+---@param waiter vshard.Future
+---@return integer?, any, string?
+function Batch:take_answer(places, waiter)
+    local answer, err, failure = call.finish(waiter, 0)
+    if failure then
+        return nil, err, failure
+    end
+    local ok, failed, refused = pcall(record_answer, self, places, answer)
+    if not ok then
+        return nil, failed, 'other'
+    end
+    return failed, refused
+end
+
+---It yields until each of the calls has ended.
+---@param places integer[]
+function Batch:send_singly(places)
+    local mode, lanes, lane_of, buckets = self.mode, {}, {}, 0
+    local how = { prefer_replica = mode.prefers_replica, balance = mode.is_balanced }
+    how.mode = mode.is_write and 'write' or 'read'
+    for _, place in ipairs(places) do
+        local bucket = self.list[place][1]
+        if not lane_of[bucket] then
+            buckets = buckets + 1
+            lanes[buckets] = {}
+            lane_of[bucket] = lanes[buckets]
+        end
+        table.insert(lane_of[bucket], place)
+    end
+    local taken = 0
+    local function call_one(place)
+        host.check_cancelled()
+        local entry, opts = self.list[place], { timeout = self.deadline - clock() }
+        return calls.call(self.router, entry[1], how, entry[2], entry[3], opts)
+    end
+    local function work()
+        while taken < buckets do
+            taken = taken + 1
+            for _, place in ipairs(lanes[taken]) do
+                local ok, result, err = pcall(call_one, place)
+                if not ok or (is_null(result) and not is_null(err)) then
+                    self.errors[place] = errors.make(ok and err or result)
+                elseif not is_null(result) then
+                    self.results[place] = result
+                end
+            end
+        end
+    end
+    local fibers, running, done = {}, math.min(buckets, SINGLE_CALLS_AT_ONCE), host.cond()
+    for i = 1, running do
+        fibers[i] = host.spawn('vshard.many', function()
+            work()
+            running = running - 1
+            done:signal()
+        end)
+    end
+    local ok, err = pcall(function()
+        while running > 0 do
+            host.check_cancelled()
+            done:wait(host.FOREVER)
+        end
+    end)
+    if not ok then
+        for _, fiber in ipairs(fibers) do
+            host.cancel(fiber)
+        end
+        error(err, 0)
     end
 end
 
@@ -337,14 +340,6 @@ local function sound_places(batch, refusal)
     return places
 end
 
----@param batch vshard.Batch
-local function await_end(batch)
-    while next(batch.fibers) do
-        batch.done:wait(host.FOREVER)
-        host.check_cancelled()
-    end
-end
-
 ---@param list any
 ---@return boolean
 local function is_array(list)
@@ -370,8 +365,7 @@ local function call_many(router, mode, list, opts)
     elseif request.opts or request.attempt_timeout then
         error('A batch takes no options but timeout, prefer_replica and balance', 0)
     end
-    ---@type vshard.Batch
-    local batch = {
+    local batch = setmetatable({
         router = router,
         list = list,
         mode = mode,
@@ -379,21 +373,12 @@ local function call_many(router, mode, list, opts)
         deadline = request.deadline,
         results = host.new_array(#list),
         errors = {},
-        fibers = {},
-        done = host.cond(),
-    }
+    }, Batch)
     local refusal = batch.deadline <= batch.started and errors.timeout() or nil
     if mode.is_write and router.write_refusal then
         refusal = errors.new('INVALID_CFG', router.write_refusal)
     end
-    dispatch(batch, sound_places(batch, refusal), 0)
-    local ok, err = pcall(await_end, batch)
-    if not ok then
-        for _, fiber in pairs(batch.fibers) do
-            host.cancel(fiber)
-        end
-        error(err, 0)
-    end
+    driver.run(native.call_many(functions_of(router), batch, sound_places(batch, refusal)))
     return batch.results, batch.errors
 end
 

@@ -90,7 +90,7 @@ end
 ---@param router vshard.Router
 ---@param request vshard.Request
 ---@return vshard.Replicaset?, vshard.Error?
-local function find(router, request)
+function pursuit.find(router, request)
     local bucket = request.bucket --[[@as integer]]
     local routes, cluster, deadline = router.routes, router.cluster, request.deadline
     local found, cause = routes:locate(bucket, deadline, request.is_write)
@@ -127,7 +127,7 @@ local function pursue(router, request, first)
             end
             host.sleep(pause)
         end
-        local found, err = find(router, request)
+        local found, err = pursuit.find(router, request)
         if not found then
             -- A storage that named a destination which the config lacks has said more.
             local was_redirected = value and not host.is_null(value.destination)

@@ -31,7 +31,8 @@ local NO_ROUTES = {}
 ---@field findings vshard.Findings
 ---@field is_enabled boolean
 ---@field write_refusal? string
----@field sharing? table<string, vshard.Sharing> By the kind of map-reduce call.
+---@field sharing? vshard.Sharing
+---@field functions? table<string, any> Those of lua/vshard/router/cluster.lua.
 ---@field master_triggers function[]
 ---@field private master_events table[]
 ---@field private is_configuring? boolean

@@ -1,5 +1,5 @@
 -- `vshard.router.session`: calls that see the session's own writes, on whichever instance serves
--- them. src/routing/token.rs keeps what was written, and src/storage/reads/session.rs decides who
+-- them. src/router/token.rs keeps what was written, and src/storage/reads/session.rs decides who
 -- has it.
 
 local Future = require('vshard.cluster.future')

@@ -2,8 +2,8 @@
 //! what lua/vshard/driver.lua needs to finish it.
 
 mod host;
-mod network;
-mod tasks;
+pub(super) mod network;
+pub(super) mod tasks;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -238,9 +238,5 @@ pub fn export(exports: &Exports) -> Result<()> {
     exports.table.set("SWITCHOVER_TIMEOUT", storage::switchover::DEFAULT_TIMEOUT)?;
     exports.table.set("SWITCHOVER_GRACE", storage::switchover::GRACE)?;
     exports.table.set("LACKS_SWITCHOVER", storage::switchover::LACKS_FEATURE)?;
-    exports.function("bootstrap", start_bootstrap)?;
-    exports.function("in_turn_order", |_, mut ids: Vec<String>| {
-        ids.sort_by(|a, b| turns::order(&a.as_str().into(), &b.as_str().into()));
-        Ok(ids)
-    })
+    exports.function("bootstrap", start_bootstrap)
 }

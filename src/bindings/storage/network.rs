@@ -137,6 +137,15 @@ fn encode_recv(BucketRecv { id, from, parts, options }: &BucketRecv) -> std::io:
 }
 
 impl LuaLink {
+    pub fn new(functions: Functions, link: Table) -> Self {
+        Self { functions, link }
+    }
+
+    /// The `vshard.Link`.
+    pub fn table(&self) -> &Table {
+        &self.link
+    }
+
     /// Returns the Lua future.
     fn send<C: Command>(&self, command: &C, ticket: Option<tasks::Id>) -> Value {
         let functions = &self.functions;

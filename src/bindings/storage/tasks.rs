@@ -191,6 +191,12 @@ pub fn poll(lua: &Lua, id: Id, now: Time) -> Result<MultiValue> {
 
 pub fn export(exports: &Exports) -> Result<()> {
     exports.function("poll_task", |lua, (id, now)| poll(lua, id, now))?;
+    exports.function("drop_task", |_, id: Id| {
+        let task = TASKS.with(|tasks| tasks.all.borrow_mut().remove(&id));
+        // A future that sleeps holds its task.
+        drop(task.and_then(|task| task.future.take()));
+        Ok(())
+    })?;
     exports.function("complete", |_, (id, is_ok, value, detail)| {
         complete(id, (is_ok, value, detail));
         Ok(())

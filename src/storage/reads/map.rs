@@ -1,4 +1,4 @@
-//! A storage's side of map-reduce: the commands that take a reference. src/routing/map.rs has the
+//! A storage's side of map-reduce: the commands that take a reference. src/router/map has the
 //! router's side, and says why each row is seen once.
 
 use serde::{Deserialize, Serialize};

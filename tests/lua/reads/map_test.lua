@@ -143,6 +143,79 @@ t.test('a count that a transfer overtakes on a replica is made again on the mast
     t.eq(counting(), { 30 * ROWS, 'a1 b1' })
 end)
 
+-- Has a1 grant its reference, and lets a bucket go from its successor a2 to b before b1 grants its
+-- own. The router's config names a1 as master throughout.
+local function count_around_a_move(method, is_switched_first)
+    local cluster = start({ master = 'fixed', replicasets = { 2, 1 } })
+    for _, node in ipairs({ cluster.a1, cluster.b1 }) do
+        node:exec(function(is_held)
+            local serve = vshard.storage._call
+            app.is_held = is_held
+            local function note(...)
+                app.has_granted = true
+                return ...
+            end
+            vshard.storage._call = function(name, ...)
+                if name ~= 'storage_ref' then
+                    return serve(name, ...)
+                end
+                while app.is_held do
+                    require('fiber').sleep(0.005)
+                end
+                return note(serve(name, ...))
+            end
+        end, node == cluster.b1)
+    end
+    if is_switched_first then
+        cluster:switch(cluster.a2)
+    end
+    local counting = probe.background(function()
+        return { probe.call(cluster.router, method, 'app.count', {}, probe.PATIENT) }
+    end)
+    t.wait('a1 to grant its reference', function()
+        return cluster.a1:exec(function()
+            return app.has_granted
+        end)
+    end)
+    if not is_switched_first then
+        cluster:switch(cluster.a2)
+    end
+    local bucket = probe.bucket(cluster.a2)
+    transfers.must_send(cluster.a2, bucket, cluster.b)
+    transfers.wait_one_owner(cluster, bucket, ROWS)
+    if method == 'map_callrw' then
+        cluster:apply({ cluster.router })
+    end
+    cluster.b1:exec(function()
+        app.is_held = false
+    end)
+    local results = t.ok(unpack(counting(), 1, 2))
+    return results[cluster.a.id][1][1] + results[cluster.b.id][1][1]
+end
+
+t.test(
+    'map_callro counts again if a bucket has left an instance that it took for master',
+    function()
+        t.eq(count_around_a_move('map_callro', true), 30 * ROWS)
+    end
+)
+
+t.test(
+    "map_callrw counts again if a master's successor moves a bucket between two grants",
+    function()
+        t.eq(count_around_a_move('map_callrw', false), 30 * ROWS)
+    end
+)
+
+t.test('map-reduce gives UNKNOWN_BUCKETS, and no timeout, if the masters lack a bucket', function()
+    local cluster = start({ replicasets = { 2, 1 } })
+    t.ok(cluster.b1:call('vshard.storage.bucket_force_drop', probe.bucket(cluster.b1)))
+    for _, method in ipairs({ 'map_callrw', 'map_callro' }) do
+        local _, err = probe.call(cluster.router, method, 'app.count', {}, ON_REPLICAS)
+        t.eq({ err.name, err.not_discovered_cnt }, { 'UNKNOWN_BUCKETS', 1 })
+    end
+end)
+
 t.test('with its master dead, a replicaset is counted on its replica', function()
     local cluster = start()
     cluster.a1:kill()

@@ -251,8 +251,16 @@ return {
         { 'storage/reads/turns.rs', '<<foreign_moves != self.foreign_moves()>> ||', 'false' },
         { 'storage/reads/turns.rs', 'if <<foreign_moves != self.foreign_moves()>> {', 'false' },
     },
+    {
+        name = 'A router runs map-reduce although the counts of buckets do not add up',
+        { 'router/map/call.rs', 'is_none() && <<missing != 0>>', 'false' },
+    },
 
     -- Routers, the rebalancer and the bootstrap.
+    {
+        name = 'A batch of writes is sent again after its connection has broken',
+        { 'router/batch.rs', '= (<<self.mode.is_write>>, peer.is_auto)', 'false' },
+    },
     {
         name = 'Writes are retried like reads',
         { 'routing/retry.rs', 'Lost | TimedOut if <<attempt.is_write>>', 'false' },
