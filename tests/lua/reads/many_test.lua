@@ -219,6 +219,71 @@ t.test('a write that may have run is not sent again, and fails no other replicas
     )
 end)
 
+t.test('a batch whose caller is cancelled sends no more of its calls', function()
+    local cluster = stage.start({ replicasets = { 1, 1 } })
+    local bucket = probe.bucket(cluster.a1)
+    local function has_waiting_request()
+        return cluster.router:exec(function()
+            for _, info in pairs(require('fiber').info()) do
+                if info.name == 'vshard.request' then
+                    return true
+                end
+            end
+            return false
+        end)
+    end
+    cluster:set_writable(cluster.a1, false)
+    probe.wait_no_master(cluster.router, cluster.a)
+    cluster.router:exec(function(id)
+        local calls = { { id, 'app.append', { 1, id, 'cancelled' } } }
+        app.caller = require('fiber').new(vshard.router.callrw_many, calls, { timeout = 600 })
+        app.caller:set_joinable(true)
+    end, bucket)
+    t.wait('the batch to wait for a master', has_waiting_request)
+    local has_returned = cluster.router:exec(function()
+        app.caller:cancel()
+        return (app.caller:join())
+    end)
+    t.eq(has_returned, false)
+    t.wait('the wait for a master to end', function()
+        return not has_waiting_request()
+    end)
+    cluster:set_writable(cluster.a1, true)
+    local calls = { { bucket, 'app.append', { 1, bucket, 'later' } } }
+    t.eq({ many(cluster, 'callrw_many', calls) }, { { 1 }, {} })
+end)
+
+t.test('a batch waits for the next master, and is written there once', function()
+    local cluster = stage.start({ replicasets = { 2, 1 } })
+    local near, far = probe.bucket(cluster.a1), probe.bucket(cluster.b1)
+    cluster.a1:exec(function()
+        local serve = vshard.storage._call
+        vshard.storage._call = function(name, ...)
+            if name == 'call_many' then
+                box.cfg({ read_only = true })
+                while serve('info').is_master do
+                    require('fiber').sleep(0.005)
+                end
+                app.has_batch = true
+            end
+            return serve(name, ...)
+        end
+    end)
+    local calling = probe.background(function()
+        local calls =
+            { { near, 'app.append', { 1, near, 1 } }, { far, 'app.append', { 2, far, 1 } } }
+        return { many(cluster, 'callrw_many', calls) }
+    end)
+    t.wait('the former master to get the batch', function()
+        return cluster.a1:exec(function()
+            return app.has_batch
+        end)
+    end)
+    cluster:switch(cluster.a2)
+    t.eq(calling(), { { 1, 1 }, {} })
+    t.eq(cluster.a2:call('app.get', 1), { 1 })
+end)
+
 for _, kind in ipairs({ 'upstream' }) do
     t.test(('to %s storages a batch goes as single calls'):format(kind), function()
         local cluster = stage.start({ replicasets = { 1, 1 }, kind = { a1 = kind, b1 = 'ours' } })
