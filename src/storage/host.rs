@@ -234,6 +234,8 @@ pub trait Host: Network {
 
     /// This instance's component of a vclock.
     fn number(&self) -> u32;
+    /// The instances that have joined this replicaset, whatever the config lists.
+    fn member_count(&self) -> usize;
     /// It leaves out what is on its way to the log.
     fn vclock(&self) -> Vclock;
     /// Returns once `vclock` covers what was on its way to the log at the call.

@@ -50,6 +50,7 @@ pub struct Storage<H> {
     leases: replication::lease::Leases,
     records: records::Records,
     turns: turns::Turns,
+    witnesses: reads::witnesses::Witnesses,
     reads: reads::session::Reads,
     outgoing: transfer::Outgoing,
     intakes: transfer::Intakes,
@@ -77,6 +78,7 @@ impl<H: Host> Storage<H> {
             leases: Default::default(),
             records: Default::default(),
             turns: Default::default(),
+            witnesses: Default::default(),
             reads: Default::default(),
             outgoing: Default::default(),
             intakes: Default::default(),
@@ -133,7 +135,7 @@ impl<H: Host> Storage<H> {
         self.intakes.end(None);
         self.recovery.forget();
         self.collector.forget();
-        self.leases.begin_reign(self.host.now());
+        self.inherit_leases();
         self.mover.start_afresh();
     }
 

@@ -11,12 +11,14 @@ use vshard::storage::host::Time;
 use crate::database::covers;
 use crate::invariants::Invariant;
 use crate::one_blow::TIME_TO_SETTLE;
+use crate::operator::entry;
 use crate::scenario::{MOST_POLLS, MOST_ROWS, cluster};
 use crate::scheduler::{HostId, MS};
-use crate::world::{Outcome, World, replicaset_id, seats};
+use crate::world::{Outcome, World, instance_id, replicaset_id, seats};
 
 /// What the runs count once their coincidence has come about.
-pub const STAGED: [&str; 3] = ["unseen owners", "eager collectors", "late hand-downs"];
+pub const STAGED: [&str; 4] =
+    ["unseen owners", "eager collectors", "late hand-downs", "unlisted replicas"];
 
 /// The first replicaset's bucket, and the first masters of the two replicasets.
 const BUCKET: BucketId = 1;
@@ -37,7 +39,8 @@ pub fn run(seed: u64, is_traced: bool) -> Outcome {
         let is_staged = match which {
             0 => world.unseen_owner().await,
             1 => world.eager_collector().await,
-            _ => world.late_hand_down().await,
+            2 => world.late_hand_down().await,
+            _ => world.unlisted_replica().await,
         };
         is_staged.inspect(|()| world.count(STAGED[which]));
         world.finish(true).await;
@@ -93,6 +96,29 @@ impl World {
             self.violate(Invariant::AuthorityLast, text);
         }
         is_behind.then_some(())
+    }
+
+    /// A replica that holds a lease falls behind, and the master's config alone loses it. The
+    /// bucket leaves, and a session writes to it.
+    async fn unlisted_replica(self: &Rc<Self>) -> Option<()> {
+        let replica = SOURCE + 1;
+        self.sleep(self.up_to(1.0)).await;
+        self.read_everywhere(0, BUCKET).await;
+        self.machines[replica].lagging_until.set(self.now() + 3.0);
+        self.withhold_from(SOURCE, |config| {
+            entry(config, 0).instances.remove(&instance_id(replica));
+        });
+        // Nobody may make it master now.
+        self.note_status(replica, BUCKET, None);
+        self.sleep(20.0 * MS).await;
+        self.process(SOURCE)?.send(BUCKET, replicaset_id(1)).await;
+        self.router().call_session_write(BUCKET).await;
+        self.read_everywhere(0, BUCKET).await;
+        let status = |host| self.database(host).tables.status(BUCKET);
+        let is_passed_by = [replica, DESTINATION].map(status) == [Some(Status::Active); 2];
+        self.reconfigure(|_| {});
+        self.faults.last_until(self.machines[replica].lagging_until.get());
+        is_passed_by.then_some(())
     }
 
     fn begin_transfer(&self) {

@@ -279,6 +279,10 @@ impl Host for Process {
         (self.id % SEATS) as u32 + 1
     }
 
+    fn member_count(&self) -> usize {
+        self.world.newest().members[self.replicaset()].len()
+    }
+
     fn vclock(&self) -> Vclock {
         vclock(self.world.database(self.id).vclock)
     }

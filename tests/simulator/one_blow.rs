@@ -88,7 +88,7 @@ pub fn run(seed: u64, blow: Blow, is_traced: bool) -> Outcome {
         world.sleep(50.0 * MS).await;
         let (source, destination, bucket) = world.choose_transfer();
         let master = world.process(world.leader(source)).expect("it is up");
-        // With elections, these leave leases behind.
+        // These leave leases behind.
         world.read_everywhere(source, bucket).await;
         world.faults.fatal_step.set(world.faults.steps.get() + blow.step);
         master
@@ -121,7 +121,7 @@ impl World {
     }
 
     /// A read of the session on each instance of a replicaset.
-    async fn read_everywhere(&self, r: usize, bucket: BucketId) {
+    pub async fn read_everywhere(&self, r: usize, bucket: BucketId) {
         let token = self.ledger.borrow().token.position(replicaset_id(r).as_str()).cloned();
         for instance in self.newest().members[r].iter().filter_map(|&host| self.process(host)) {
             let (position, began_at) = (token.clone().unwrap_or_default(), self.now());
@@ -159,7 +159,9 @@ impl World {
         match kind {
             Switch => return self.promote(replica),
             SwitchToOldConfig => {
-                self.withhold_from(replica, other);
+                self.withhold_from(replica, |config| {
+                    config.sharding.remove(&replicaset_id(other));
+                });
                 self.promote(replica);
                 self.sleep(1.0).await;
                 return self.reconfigure(|_| {});

@@ -101,12 +101,12 @@ impl World {
         }
     }
 
-    /// Until the next edition, that host's config lacks replicaset `r`.
-    pub fn withhold_from(self: &Rc<Self>, host: HostId, r: usize) {
+    /// Until the next edition, that host's config lacks what `remove` takes out.
+    pub fn withhold_from(self: &Rc<Self>, host: HostId, remove: impl FnOnce(&mut Config)) {
         self.reconfigure(|_| {});
         let newest = self.newest();
         let mut config = Config::clone(&newest.config);
-        config.sharding.remove(&replicaset_id(r));
+        remove(&mut config);
         let edition = Edition::new(newest.serial, config, newest.members.len());
         self.machines[host].edition.replace(edition);
         self.process(host).inspect(|process| process.start_task(Process::reload));

@@ -257,6 +257,10 @@ impl Host for LuaHost {
         self.0.call("number", ())
     }
 
+    fn member_count(&self) -> usize {
+        self.0.call("member_count", ())
+    }
+
     fn vclock(&self) -> Vclock {
         must(self.0.call::<Table>("vclock", ()).pairs().collect())
     }

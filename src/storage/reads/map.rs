@@ -68,8 +68,10 @@ impl<H: Host> Storage<H> {
             (None, _) if !self.is_master() => Ok(()),
             _ => Err(self.not_master()),
         };
-        if options.is_some_and(|options| options.is_read) {
-            self.check_lease(timeout / 2.0).await?;
+        let is_read = options.is_some_and(|options| options.is_read);
+        if is_read {
+            self.check_waited_for()?;
+            self.await_vouching(timeout / 2.0).await?;
         } else {
             self.await_take_over().await;
         }
@@ -78,8 +80,9 @@ impl<H: Host> Storage<H> {
         let may_wait = options.is_none_or(|options| options.may_wait);
         let share = if obstacle().is_some() { PATIENCE_WHEN_STUCK } else { 1.0 };
         let wait_until = if may_wait { self.host.after(timeout * share) } else { 0.0 };
+        let expires_at = self.host.after(timeout);
         let is_taken =
-            self.add_reference(session, id.clone(), self.host.after(timeout), wait_until).await?;
+            self.add_reference(session, id.clone(), is_read, expires_at, wait_until).await?;
         check_role().inspect_err(|_| _ = is_taken.then(|| self.drop_reference(session, &id)))?;
         if !is_taken && may_wait {
             return Err(Error::timeout(obstacle().unwrap_or("buckets are moving".to_owned())));

@@ -3,3 +3,4 @@
 pub mod map;
 pub mod session;
 pub mod turns;
+pub mod witnesses;

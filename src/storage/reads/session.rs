@@ -31,7 +31,7 @@ pub struct Reads {
 }
 
 impl<H: Host> Storage<H> {
-    fn behind(&self, reason: impl Into<String>) -> Error {
+    pub(super) fn behind(&self, reason: impl Into<String>) -> Error {
         refusal!(ReplicaIsBehind, &self.place().instance, reason.into())
     }
 
@@ -43,12 +43,12 @@ impl<H: Host> Storage<H> {
         Ok(())
     }
 
-    /// With elections, a transfer waits only for a quorum and for the holders of leases.
+    /// Only the holder of a lease knows that transfers wait for it.
     pub(in crate::storage) async fn check_lease(&self, patience: Time) -> Result {
         if self.await_lease(patience).await {
             return Ok(());
         }
-        Err(self.behind("it has not heard from a leader lately"))
+        Err(self.behind("it has no lease from a master"))
     }
 
     fn is_far_behind(&self) -> bool {

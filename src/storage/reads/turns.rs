@@ -52,6 +52,7 @@ struct Reference {
     expires_at: Time,
     /// `foreign_moves` when it was granted.
     foreign_moves: u64,
+    is_read: bool,
 }
 
 #[derive(Default)]
@@ -119,8 +120,9 @@ impl<H: Host> Storage<H> {
     }
 
     /// A replica with no lease might not have learnt of another master's transfer.
-    fn is_void(&self, foreign_moves: u64) -> bool {
-        foreign_moves != self.foreign_moves() || !(self.is_master() || self.has_lease())
+    fn is_void(&self, reference: &Reference) -> bool {
+        let needs_word = !self.is_master() && (reference.is_read || self.host.term().is_some());
+        reference.foreign_moves != self.foreign_moves() || needs_word && !self.is_vouched_for()
     }
 
     async fn enter(&self, kind: Kind, deadline: Time) -> bool {
@@ -190,6 +192,7 @@ impl<H: Host> Storage<H> {
         &self,
         session: Session,
         id: ReferenceId,
+        is_read: bool,
         expires_at: Time,
         wait_until: Time,
     ) -> Result<bool> {
@@ -203,7 +206,7 @@ impl<H: Host> Storage<H> {
             None => "the connection has ended",
             Some(references) if references.contains_key(&id) => "that id is taken",
             Some(references) => {
-                references.insert(id, Reference { expires_at, foreign_moves });
+                references.insert(id, Reference { expires_at, foreign_moves, is_read });
                 return Ok(true);
             }
         };
@@ -229,7 +232,7 @@ impl<H: Host> Storage<H> {
         let reference = self.turns.remove(session, id);
         let granted = reference.ok_or_else(|| refusal!(StorageRefUse, NO_SUCH_REFERENCE))?;
         // Another master's transfers take no turn here: they arrive by replication, at any moment.
-        if self.is_void(granted.foreign_moves) {
+        if self.is_void(&granted) {
             self.turns.leave(&self.turns.references);
             return Err(refusal!(StorageRefUse, MOVED_BEFORE));
         }
@@ -241,7 +244,7 @@ impl<H: Host> Storage<H> {
         let sessions = self.turns.sessions.borrow();
         let reference = sessions.get(&session).and_then(|held| held.get(id));
         let granted = reference.ok_or_else(|| refusal!(StorageRefUse, NO_SUCH_REFERENCE))?;
-        if self.is_void(granted.foreign_moves) {
+        if self.is_void(granted) {
             return Err(refusal!(StorageRefUse, MOVED_BEFORE));
         }
         self.turns.references.holding.update(|holding| holding + 1);

@@ -1,23 +1,23 @@
-//! Leases on `_bucket`, for replicasets with elections. There a transfer waits only for a quorum,
-//! so an instance that is cut off could show a bucket as `active` long after it has left. One that
-//! serves a read on the strength of its record first takes a lease from the leader, and no bucket
-//! leaves until each holder has locked it or its lease has run out.
+//! Leases on `_bucket`. A transfer waits only for the instances in its master's config, and with
+//! elections only for a quorum of them. So an instance that is cut off could show a bucket as
+//! `active` long after it has left, and nothing in its own settings tells it so. One that serves a
+//! read on the strength of its record first takes a lease from the master, and no bucket leaves
+//! until each holder has locked it or its lease has run out.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
 
 use crate::config::InstanceId;
-use crate::storage::Result;
-use crate::storage::Storage;
 use crate::storage::error::refusal;
-use crate::storage::host::{FOREVER, Host, Time};
+use crate::storage::host::{FOREVER, Host, Kind, Link, Time};
 use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
+use crate::storage::wait::{Finally, Wait};
 use crate::storage::wire::{Position, TakeLease};
+use crate::storage::{Error, Origin, Result, Storage, Vclock};
 
-const LEASE_TIME: Time = 0.5;
+pub const LEASE_TIME: Time = 0.5;
 /// A holder counts on this part of it, since two clocks may not run at quite the same rate.
 const TRUSTED_PART: f64 = 0.9;
 
@@ -25,20 +25,24 @@ const TRUSTED_PART: f64 = 0.9;
 pub struct Leases {
     own_until: Cell<Time>,
     is_asking: Cell<bool>,
+    /// The last request for one got no answer.
+    is_master_silent: Cell<bool>,
     granted: RefCell<BTreeMap<InstanceId, Time>>,
-    /// Any instance may hold an earlier leader's lease until then.
+    /// Any instance may hold an earlier master's lease until then.
     inherited_until: Cell<Time>,
-}
-
-impl Leases {
-    pub fn begin_reign(&self, now: Time) {
-        self.inherited_until.set(now + LEASE_TIME);
-    }
+    /// A position that covers the lock of every bucket that has left.
+    last_lock: RefCell<Vclock>,
 }
 
 impl<H: Host> Storage<H> {
-    /// The holder must reach the position before it counts on the lease.
-    pub(in crate::storage) async fn grant_lease(&self, holder: InstanceId) -> Result<Position> {
+    /// An earlier master may have granted leases, and sent buckets, until now.
+    pub(in crate::storage) fn inherit_leases(&self) {
+        self.leases.inherited_until.set(self.host.after(LEASE_TIME));
+        self.leases.last_lock.replace(self.host.vclock());
+    }
+
+    /// A leader may have been deposed without knowing it, so it asks a quorum first.
+    async fn confirm_leadership(&self) -> Result {
         let reign = self.await_authority().await?;
         self.await_replicas(self.host.after(LEASE_TIME)).await?;
         // The position leaves out a lock that is on its way to the log.
@@ -46,32 +50,67 @@ impl<H: Host> Storage<H> {
         let is_final =
             self.host.until(&self.changed, deadline, || !self.host.is_pending(None)).await;
         self.check_authority(reign)?;
-        if !is_final {
-            return Err(refusal!(Timeout));
-        } else if self.others().contains(&holder) {
+        if is_final { Ok(()) } else { Err(refusal!(Timeout)) }
+    }
+
+    /// The holder must reach the position before it counts on the lease.
+    pub(in crate::storage) async fn grant_lease(&self, holder: InstanceId) -> Result<Position> {
+        let vclock = if self.host.term().is_some() {
+            self.confirm_leadership().await?;
+            self.host.vclock()
+        } else {
+            // No other master sends a bucket before this one has stepped down.
+            self.check_master()?;
+            self.leases.last_lock.borrow().clone()
+        };
+        if self.others().contains(&holder) {
             self.leases.granted.borrow_mut().insert(holder, self.host.after(LEASE_TIME));
+        } else if holder != self.place().instance {
+            return Err(refusal!(ReplicaIsBehind, &holder, "its master does not wait for it"));
         }
-        Ok(Position { vclock: self.host.vclock() })
+        Ok(Position { vclock })
+    }
+
+    async fn ask_for_lease(&self, holder: InstanceId, deadline: Time) -> Result<Position> {
+        let link = self.host.identified_link(&self.place().replicaset, None, deadline).await?;
+        if link.kind() != Some(Kind::Ours) {
+            return Err(Error::plain("upstream grants no leases").from_peer(Origin::Refused));
+        }
+        self.host.ask(&link, deadline, TakeLease { holder }).await
     }
 
     async fn renew_lease(&self) -> Result {
-        let (host, place, asked_at) = (&self.host, self.place(), self.host.now());
-        let (holder, until) = (place.instance.clone(), asked_at + LEASE_TIME * TRUSTED_PART);
-        let granted = if self.is_master() {
-            self.grant_lease(holder).await?
+        let holder = self.place().instance.clone();
+        let until = self.host.after(LEASE_TIME * TRUSTED_PART);
+        let answer = if self.is_master() {
+            self.grant_lease(holder).await
         } else {
-            let link = host.link(&place.replicaset, None, until).await?;
-            host.ask(&link, until, TakeLease { holder }).await?
+            self.ask_for_lease(holder, until).await
         };
-        if self.await_own(&granted.vclock, until).await {
+        let is_silent = answer.as_ref().is_err_and(|error| error.origin() == Origin::Here);
+        self.leases.is_master_silent.set(is_silent);
+        if self.await_own(&answer?.vclock, until).await {
             self.leases.own_until.set(until);
         }
         Ok(())
     }
 
+    /// Without elections, no bucket leaves behind a master's back.
+    fn needs_lease(&self) -> bool {
+        !self.is_master() || self.host.term().is_some()
+    }
+
     /// Whether a bucket that is `active` here cannot have left, at this moment.
     pub(in crate::storage) fn has_lease(&self) -> bool {
-        self.host.term().is_none() || self.host.now() < self.leases.own_until.get()
+        !self.needs_lease() || self.host.now() < self.leases.own_until.get()
+    }
+
+    /// Whether this replica has nobody to ask for a lease.
+    pub(in crate::storage) fn lacks_master(&self) -> bool {
+        let master = self.host.master_of(&self.place().replicaset);
+        !self.is_master()
+            && (self.leases.is_master_silent.get()
+                || master.is_none_or(|id| self.host.is_down(&id)))
     }
 
     /// Returns `has_lease`. It renews one that is half over, without waiting for that.
@@ -80,11 +119,13 @@ impl<H: Host> Storage<H> {
         let deadline = self.host.after(if self.is_master() { FOREVER } else { patience });
         let leases = &self.leases;
         let is_due = self.host.after(LEASE_TIME / 2.0) > leases.own_until.get();
-        if self.host.term().is_some() && is_due && !leases.is_asking.replace(true) {
+        if self.needs_lease() && is_due && !leases.is_asking.replace(true) {
             self.spawn("lease", async |storage| {
+                let _end = Finally(|| {
+                    storage.leases.is_asking.set(false);
+                    storage.changed.announce();
+                });
                 _ = storage.renew_lease().await;
-                storage.leases.is_asking.set(false);
-                storage.changed.announce();
             });
         }
         self.host
@@ -93,20 +134,33 @@ impl<H: Host> Storage<H> {
         self.has_lease()
     }
 
+    /// Whether the replicaset has a member that the config here lacks.
+    fn has_unlisted_member(&self) -> bool {
+        let has_joined = |id: &InstanceId| !self.host.confirmations(id).is_empty();
+        self.host.member_count() > 1 + self.others().into_iter().filter(has_joined).count()
+    }
+
     /// Waits until no instance counts on a lease without having what this one has now.
     pub(in crate::storage) async fn outwait_leases(&self) {
-        if self.host.term().is_none() {
-            return;
-        }
-        let (host, leases) = (&self.host, &self.leases);
-        let outwait = async |id: InstanceId| {
-            let granted = leases.granted.borrow().get(&id).copied().unwrap_or(0.0);
-            let until = granted.max(leases.inherited_until.get());
-            if host.now() < until && self.await_each(&[id], until, async |_| Ok(())).await.is_err()
-            {
+        let (host, leases, others) = (&self.host, &self.leases, self.others());
+        leases.last_lock.replace(host.vclock());
+        leases.granted.borrow_mut().retain(|_, until| host.now() < *until);
+        let (granted, inherited) = (leases.granted.borrow().clone(), leases.inherited_until.get());
+        let outwait = async |id: &InstanceId| {
+            let until = granted.get(id).map_or(inherited, |until| until.max(inherited));
+            let has_lock = async || {
+                let holder = std::slice::from_ref(id);
+                others.contains(id)
+                    && self.await_each(holder, until, async |_| Ok(())).await.is_ok()
+            };
+            if host.now() < until && !has_lock().await {
                 host.sleep_until(until).await;
             }
         };
-        join_all(self.others().into_iter().map(outwait)).await;
+        let holders: BTreeSet<_> = others.iter().chain(granted.keys()).collect();
+        join_all(holders.into_iter().map(outwait)).await;
+        if host.now() < inherited && self.has_unlisted_member() {
+            host.sleep_until(inherited).await;
+        }
     }
 }

@@ -77,6 +77,10 @@ impl<H: Host> Storage<H> {
         }
         self.host.log(Level::Info, "this master has caught up with its replicaset", &[]);
         self.role.is_caught_up.set(true);
+        if self.host.term().is_none() {
+            // Only now is its predecessor known to have stepped down.
+            self.inherit_leases();
+        }
         self.reconcile();
         Next::after(0.0)
     }

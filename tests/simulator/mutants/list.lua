@@ -172,6 +172,18 @@ return {
             'true',
         },
     },
+    {
+        name = 'A replica with no elections takes no lease',
+        {
+            'storage/replication/lease.rs',
+            '<<!self.is_master()>> || self.host.term().is_some()',
+            'false',
+        },
+    },
+    {
+        name = 'A master grants a lease to a replica that it does not wait for',
+        { 'storage/replication/lease.rs', '<<holder != self.place().instance>>', 'false' },
+    },
 
     -- Taking over, and switching over.
     {
@@ -248,7 +260,11 @@ return {
     },
     {
         name = 'A transfer that arrives by replication voids no reference',
-        { 'storage/reads/turns.rs', '<<foreign_moves != self.foreign_moves()>> ||', 'false' },
+        {
+            'storage/reads/turns.rs',
+            '<<reference.foreign_moves != self.foreign_moves()>> ||',
+            'false',
+        },
         { 'storage/reads/turns.rs', 'if <<foreign_moves != self.foreign_moves()>> {', 'false' },
     },
     {

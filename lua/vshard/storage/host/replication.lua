@@ -46,6 +46,11 @@ function functions.number()
     return box.info.id or 0
 end
 
+---@return integer
+function functions.member_count()
+    return box.space._cluster:len()
+end
+
 ---@return table<integer, integer>
 function functions.vclock()
     return box.info.vclock

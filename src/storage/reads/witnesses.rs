@@ -1,0 +1,94 @@
+//! Map-reduce reads on a replica whose master is out of reach. That master may be dead, or may be
+//! sending buckets without this replica. So the other replicasets are asked whether any bucket
+//! that shows here has reached them, and the router's count of buckets covers the rest.
+//!
+//! A session has no such count behind it, and is served under a lease only.
+
+use std::cell::Cell;
+
+use futures_util::future::{select_ok, try_join_all};
+
+use crate::bucket::BucketId;
+use crate::bucket::state::{Record, Status};
+use crate::config::ReplicasetId;
+use crate::storage::host::{Host, Kind, Link, Time};
+use crate::storage::peers::Peers;
+use crate::storage::replication::lease::LEASE_TIME;
+use crate::storage::role::RECORDS_AT_ONCE;
+use crate::storage::wait::Wait;
+use crate::storage::wire::BucketRecords;
+use crate::storage::{Error, Result, Storage};
+
+#[derive(Default)]
+pub struct Witnesses {
+    /// Their word is taken for as long as a lease would be.
+    trusted_until: Cell<Time>,
+}
+
+impl<H: Host> Storage<H> {
+    /// The master of a replicaset, or any instance if it has none either.
+    async fn find_witness(&self, replicaset: &ReplicasetId, deadline: Time) -> Result<H::Link> {
+        let (host, place) = (&self.host, self.place());
+        let halfway = host.after((deadline - host.now()) / 2.0);
+        let master = host.link(replicaset, None, halfway).await;
+        let instances = place.config.sharding.get(replicaset).map(|entry| &entry.instances);
+        let Some(instances) = instances.filter(|all| master.is_err() && !all.is_empty()) else {
+            return master;
+        };
+        let links = instances.keys().map(|id| Box::pin(host.link(replicaset, Some(id), deadline)));
+        select_ok(links).await.map(|(link, _)| link)
+    }
+
+    async fn ask_witness(&self, replicaset: &ReplicasetId, ids: &[BucketId], by: Time) -> Result {
+        let link = self.find_witness(replicaset, by).await?;
+        if link.kind() != Some(Kind::Ours) {
+            return Err(Error::plain(format!("{replicaset} cannot tell which buckets have left")));
+        }
+        let has_left = |(id, there): &&(BucketId, Record)| {
+            self.host.record(*id).is_some_and(|here| there.generation > here.generation)
+        };
+        for page in ids.chunks(RECORDS_AT_ONCE) {
+            let answer = self.host.ask(&link, by, BucketRecords { ids: page.to_vec() }).await?;
+            if let Some((id, _)) = answer.records.iter().find(has_left) {
+                return Err(Error::plain(format!("bucket {id} has left for {replicaset}")));
+            }
+        }
+        Ok(())
+    }
+
+    async fn ask_witnesses(&self, deadline: Time) -> Result {
+        let (host, place) = (&self.host, self.place());
+        let owned = Status::ALL.into_iter().filter(|status| status.is_writable());
+        let ids: Vec<_> = owned.flat_map(|status| host.list(status, usize::MAX)).collect();
+        let others = place.config.sharding.keys().filter(|id| **id != place.replicaset);
+        try_join_all(others.map(|id| self.ask_witness(id, &ids, deadline))).await?;
+        self.witnesses.trusted_until.set(host.after(LEASE_TIME));
+        Ok(())
+    }
+
+    /// With elections a new leader is moments away.
+    fn needs_witnesses(&self) -> bool {
+        self.host.term().is_none() && self.lacks_master()
+    }
+
+    /// Whether a map-reduce read may count on the records here, at this moment.
+    pub(super) fn is_vouched_for(&self) -> bool {
+        self.has_lease()
+            || self.host.now() < self.witnesses.trusted_until.get() && self.needs_witnesses()
+    }
+
+    /// Gets a lease, or with no master the word of the other replicasets.
+    pub(super) async fn await_vouching(&self, patience: Time) -> Result {
+        let deadline = self.host.after(patience);
+        let lease = self.check_lease(if self.needs_witnesses() { 0.0 } else { patience }).await;
+        if lease.is_ok() || !self.needs_witnesses() {
+            return lease;
+        } else if self.host.after(LEASE_TIME / 2.0) < self.witnesses.trusted_until.get() {
+            return Ok(());
+        }
+        Box::pin(self.ask_witnesses(deadline)).await.map_err(|error| {
+            self.witnesses.trusted_until.set(0.0);
+            self.behind(format!("it has no master, and {}", self.host.describe(&error)))
+        })
+    }
+}
