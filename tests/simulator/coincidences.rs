@@ -17,8 +17,13 @@ use crate::scheduler::{HostId, MS};
 use crate::world::{Outcome, World, instance_id, replicaset_id, seats};
 
 /// What the runs count once their coincidence has come about.
-pub const STAGED: [&str; 4] =
-    ["unseen owners", "eager collectors", "late hand-downs", "unlisted replicas"];
+pub const STAGED: [&str; 5] = [
+    "unseen owners",
+    "eager collectors",
+    "late hand-downs",
+    "unlisted replicas",
+    "second bootstraps",
+];
 
 /// The first replicaset's bucket, and the first masters of the two replicasets.
 const BUCKET: BucketId = 1;
@@ -34,13 +39,16 @@ pub fn run(seed: u64, is_traced: bool) -> Outcome {
     let world = World { is_traced, ..World::new(Rng::with_seed(seed), config, 2, 1) };
     world.run(MOST_POLLS, async move |world| {
         world.start_cluster();
-        world.fill(MOST_ROWS);
+        if STAGED[which] != "second bootstraps" {
+            world.fill(MOST_ROWS);
+        }
         world.sleep(50.0 * MS).await;
         let is_staged = match which {
             0 => world.unseen_owner().await,
             1 => world.eager_collector().await,
             2 => world.late_hand_down().await,
-            _ => world.unlisted_replica().await,
+            3 => world.unlisted_replica().await,
+            _ => world.second_bootstrap().await,
         };
         is_staged.inspect(|()| world.count(STAGED[which]));
         world.finish(true).await;
@@ -119,6 +127,23 @@ impl World {
         self.reconfigure(|_| {});
         self.faults.last_until(self.machines[replica].lagging_until.get());
         is_passed_by.then_some(())
+    }
+
+    /// One replicaset gets all the buckets, and a replica that lacks them is promoted. Then the
+    /// weights change, and a router bootstraps again.
+    async fn second_bootstrap(self: &Rc<Self>) -> Option<()> {
+        let heir = SOURCE + 1;
+        self.reconfigure(|config| entry(config, 1).weight = 0.0);
+        self.sleep(100.0 * MS).await;
+        self.machines[heir].lagging_until.set(self.now() + 4.0 + self.up_to(2.0));
+        self.router().bootstrap().await;
+        self.promote(heir);
+        self.sleep(100.0 * MS).await;
+        self.reconfigure(|config| entry(config, 1).weight = 1.0);
+        self.sleep(100.0 * MS).await;
+        let is_behind = self.database(heir).tables.records.is_empty();
+        self.router().bootstrap().await;
+        is_behind.then_some(())
     }
 
     fn begin_transfer(&self) {

@@ -4,6 +4,7 @@
 
 mod router;
 
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 pub use router::bootstrap;
@@ -61,9 +62,26 @@ impl<H: Host> Storage<H> {
         Ok(())
     }
 
+    /// The buckets that are missing here may be on an instance that was master before. One that
+    /// has never joined the replicaset was not, so a new cluster need not wait for it.
+    async fn await_predecessors(&self) -> Result {
+        let (reign, mut members) = (self.reign(), self.others());
+        members.retain(|id| !self.host.confirmations(id).is_empty());
+        if members.len() == self.others().len() {
+            return self.await_authority().await.map(drop);
+        }
+        let is_level = self.is_caught_up()
+            || try_join_all(members.iter().map(|id| self.catch_up_with(id))).await.is_ok();
+        if is_level && reign == self.reign() { Ok(()) } else { self.check_authority(reign) }
+    }
+
     pub(super) async fn bootstrap_state(&self) -> Result<BootstrapState> {
         self.check_master()?;
         self.host.ensure_schema().await?;
+        let is_unfinished = self.host.stored_plan().is_some_and(|stored| !stored.is_done);
+        if is_unfinished || self.host.count(None) == 0 {
+            self.await_predecessors().await?;
+        }
         // Buckets that another router is creating show already, and may still be rolled back.
         let is_final = || self.host.stored_plan().is_none() || !self.host.is_pending(None);
         if !self.host.until(&self.changed, self.host.after(COMMIT_TIME), is_final).await {

@@ -7,17 +7,20 @@ use futures_util::future::join_all;
 use super::{BootstrapState, Share};
 use crate::config::{Config, ReplicasetId};
 use crate::rebalancer::balance::initial_counts;
-use crate::storage::Result;
 use crate::storage::error::refusal;
 use crate::storage::host::{Kind, Link, Network, Time};
 use crate::storage::peers::Peers;
 use crate::storage::wait::Wait;
 use crate::storage::wire::{
     BootstrapClear, BootstrapCreate, BootstrapPlan, BucketForceCreate, BucketsCount, Command,
-    GetBootstrapState, Sync,
+    GetBootstrapState, RecoveryBucketStat, Sync,
 };
+use crate::storage::{Code, Result};
 
 const BUCKETS_PER_CALL: u32 = 50_000;
+/// For upstream's master, which refuses at once where ours would wait.
+const CATCH_UP_TIME: Time = 3.0;
+const RETRY_PAUSE: Time = 0.05;
 
 struct Bootstrap<'a, N> {
     network: &'a N,
@@ -94,10 +97,31 @@ impl<N: Network> Bootstrap<'_, N> {
             if link.kind() == Some(Kind::Ours) {
                 return network.ask(&link, deadline, GetBootstrapState {}).await;
             }
-            let count = network.ask(&link, deadline, BucketsCount {}).await?;
+            let mut count = network.ask(&link, deadline, BucketsCount {}).await?;
+            if count == 0 {
+                self.await_upstream(&link, deadline).await?;
+                count = network.ask(&link, deadline, BucketsCount {}).await?;
+            }
             Ok(BootstrapState { count, ..BootstrapState::default() })
         };
         network.with_any_master(self.config, id, deadline, read).await
+    }
+
+    /// Upstream's master counts its buckets even while it lacks its predecessor's. Its answers to
+    /// recovery tell whether it has caught up.
+    async fn await_upstream(&self, link: &N::Link, deadline: Time) -> Result {
+        let give_up_at = self.network.after(CATCH_UP_TIME.min(self.timeout / 2.0));
+        loop {
+            match self.network.ask(link, deadline, RecoveryBucketStat { id: 1 }).await {
+                Err(error) if error.code() == Code::MasterNotSynced => {
+                    if self.network.now() >= give_up_at {
+                        return Err(error);
+                    }
+                    self.network.sleep(RETRY_PAUSE).await;
+                }
+                answer => return answer.map(drop),
+            }
+        }
     }
 
     async fn carry_out(&self, plan: &[Share]) -> Result {

@@ -29,7 +29,7 @@ impl<H: Host> Storage<H> {
         Ok(Position { vclock: self.host.vclock() })
     }
 
-    async fn catch_up_with(&self, instance: &InstanceId) -> Result {
+    pub(in crate::storage) async fn catch_up_with(&self, instance: &InstanceId) -> Result {
         let (host, deadline) = (&self.host, self.host.after(ROUND_TIME));
         let link = host.link(&self.place().replicaset, Some(instance), deadline).await?;
         let theirs =

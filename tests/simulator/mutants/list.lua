@@ -299,6 +299,10 @@ return {
         },
     },
     {
+        name = 'A bootstrap believes a master that has not caught up',
+        { 'storage/bootstrap/mod.rs', '<<self.await_predecessors().await>>', 'Ok(())' },
+    },
+    {
         name = 'A bootstrap believes buckets that are not committed',
         { 'storage/bootstrap/mod.rs', '<<!self.host.is_pending(None)>>', 'true' },
     },
