@@ -58,7 +58,9 @@ impl<H: Host> Storage<H> {
             locked_bucket: self
                 .lasting_problem(&self.recovery.service)
                 .or_else(|| self.held_bucket()),
-            collector_problem: self.lasting_problem(&self.collector.service),
+            collector_problem: self
+                .lasting_problem(&self.collector.service)
+                .or_else(|| self.map_obstacle()),
             waits_for: self.catch_up_problem().map(|(instance, _)| instance),
             succession: self.succession(),
             rebalancer: rebalancer.is_running().then(|| RebalancerCondition {

@@ -53,6 +53,17 @@ pub struct Departures {
 }
 
 impl<H: Host> Storage<H> {
+    /// What keeps every map-reduce call waiting, on a master that may settle no bucket.
+    pub(in crate::storage) fn map_obstacle(&self) -> Option<String> {
+        let (instance, _) = self.catch_up_problem()?;
+        (self.custody().is_err() && !self.is_settled()).then(|| {
+            format!(
+                "map-reduce calls wait for what a transfer has left here, and this master \
+                 settles nothing until it has caught up with instance {instance}"
+            )
+        })
+    }
+
     async fn take_reference(
         &self,
         session: Session,
@@ -76,7 +87,10 @@ impl<H: Host> Storage<H> {
             self.await_take_over().await;
         }
         check_role()?;
-        let obstacle = || self.recovery.service.problem().or(self.collector.service.problem());
+        let obstacle = || {
+            let problem = self.recovery.service.problem().or(self.collector.service.problem());
+            problem.or_else(|| self.map_obstacle())
+        };
         let may_wait = options.is_none_or(|options| options.may_wait);
         let share = if obstacle().is_some() { PATIENCE_WHEN_STUCK } else { 1.0 };
         let wait_until = if may_wait { self.host.after(timeout * share) } else { 0.0 };

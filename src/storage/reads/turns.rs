@@ -100,7 +100,7 @@ const NO_SUCH_REFERENCE: &str = "this connection has none with that id";
 const MOVED_BEFORE: &str = "another master moved buckets before the function could run";
 
 impl<H: Host> Storage<H> {
-    fn is_settled(&self) -> bool {
+    pub(in crate::storage) fn is_settled(&self) -> bool {
         let version = self.records.version.get();
         let known = self.turns.settled.get().filter(|(at, _)| *at == version);
         let look = || {

@@ -26,7 +26,7 @@ const BATCH: usize = 100;
 
 pub struct Collector {
     pub service: Service,
-    /// Garbage with no rows. An heir's holds only while `foreign_changes` stays as noted.
+    /// Garbage with no rows. Without authority, that holds only while `foreign_changes` stays as noted.
     emptied: RefCell<BTreeMap<BucketId, Option<u64>>>,
 }
 
@@ -147,10 +147,32 @@ impl<H: Host> Storage<H> {
         Ok(problem)
     }
 
+    /// A master that may delete nothing can still see which garbage has no rows, as after a
+    /// restart. Map-reduce calls need not wait for that.
+    async fn find_emptied(&self) -> Result {
+        let (reign, emptied) = (self.reign(), self.emptied());
+        self.host.check_spaces(&[])?;
+        let garbage = self.host.list(Status::Garbage, usize::MAX);
+        for id in garbage.into_iter().filter(|id| emptied.binary_search(id).is_err()) {
+            let (mark, version) = (self.foreign_changes(), self.records.version.get());
+            let is_empty = self.host.size(&[id], 0).await?.iter().all(|&rows| rows == 0);
+            let is_same = reign == self.reign() && version == self.records.version.get();
+            if is_empty && is_same && self.status(id) == Some(Status::Garbage) && !self.is_busy(id)
+            {
+                self.collector.emptied.borrow_mut().insert(id, Some(mark));
+                self.turns.changed.announce();
+            }
+        }
+        Ok(())
+    }
+
     pub(in crate::storage) async fn collector_step(&self) -> Next {
         let has_work = || self.has_any(|status| matches!(status, Status::Sent | Status::Garbage));
-        let Some(reign) = self.custody().ok().filter(|_| has_work()) else {
+        if !has_work() {
             return Next::after(FOREVER);
+        }
+        let Ok(reign) = self.custody() else {
+            return Next::retry(self.find_emptied().await.err().map(|e| self.host.describe(&e)));
         };
         self.collector.service.set_activity("collecting");
         let as_text = |outcome: Result<_>| outcome.unwrap_or_else(|e| Some(self.host.describe(&e)));
