@@ -31,6 +31,7 @@ local ADVICE = {
         BACKGROUND_TASK_FAILED = true,
         BUCKET_GC_ERROR = 'Mend what this names; the collector tries again by itself',
         HIGH_REPLICATION_LAG = LAG,
+        IDLE_REFERENCE = 'Have that client drop it or disconnect, or wait for its end',
         INSTANCES_DIVERGED = STATUS,
         INVALID_REBALANCING = 'If this lasts, look for a second rebalancer with `vshard status`',
         LOW_REDUNDANCY = DOWNSTREAM,

@@ -91,6 +91,8 @@ local KINDS = {
     [1030] = { 'INVALID_TOKEN', 'reason', "The session's token cannot be used: {1}" },
     [1031] = { 'POSITION_UNKNOWN', 'reason',
         'The write has run, but the session may not see it: the master gave no position: {1}' },
+    [1039] = { 'IDLE_REFERENCE', 'reason',
+        'An unused map-reduce reference holds up transfers and switchovers: {1}' },
 }
 
 local errors = {}

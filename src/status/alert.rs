@@ -40,6 +40,7 @@ names! {
     MultipleRebalancers,
     SizesUnknown,
     NoRoom,
+    IdleReference,
     RebalancingBlocked,
     DrainBlocked,
     BucketGcError,

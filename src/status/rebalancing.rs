@@ -85,6 +85,7 @@ pub fn assess(scene: &Scene, intent: Option<&Intent>, alerts: &mut Vec<Alert>) -
         .partition(|alert| alert.replicaset.as_ref().is_some_and(is_involved));
     alerts.extend(ahead);
     alerts.extend(scene.shards.iter().filter_map(collector_problem));
+    alerts.extend(scene.members().filter_map(idle_reference));
     if left > 0 {
         obstacles.extend(absent_rebalancer(scene, &placement, &runners, left));
         obstacles.extend(waits(scene, &moves));
@@ -280,6 +281,17 @@ fn locked_bucket(member: &Member, known: &[Alert]) -> Option<Alert> {
     let message = format!("a bucket is locked on {}: {reason}", member.label);
     let is_news = known.iter().all(|alert| !alert.message.contains(&*reason));
     is_news.then(|| Alert::new(Name::RebalancingBlocked, message, advice).about([member.id]))
+}
+
+fn idle_reference(member: &Member) -> Option<Alert> {
+    let reason = excerpt(member.report()?.idle_reference.as_ref()?, 400);
+    let message = format!(
+        "an unused map-reduce reference holds up transfers and switchovers on {}: {reason}",
+        member.label
+    );
+    let advice = "Have that client drop it or disconnect, or wait for its end. \
+                  box.session.peer(session) on that instance gives the client's address.";
+    Some(Alert::new(Name::IdleReference, message, advice).about([member.id]))
 }
 
 fn collector_problem(shard: &Shard) -> Option<Alert> {

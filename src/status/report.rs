@@ -62,6 +62,8 @@ pub struct Report {
     pub collector_problem: Option<String>,
     /// From a master: a bucket that has taken no writes for long, and why.
     pub locked_bucket: Option<String>,
+    /// An unused map-reduce reference that a transfer or a switchover has waited for.
+    pub idle_reference: Option<String>,
     pub large_transfers: Vec<LargeTransfer>,
 }
 

@@ -24,6 +24,8 @@ pub struct Condition {
     /// A bucket that has taken no writes for long, and why.
     pub locked_bucket: Option<String>,
     pub collector_problem: Option<String>,
+    /// An unused map-reduce reference that a transfer or a switchover has waited for.
+    pub idle_reference: Option<String>,
     /// The instance that this master has failed to catch up with.
     pub waits_for: Option<InstanceId>,
     pub succession: Succession,
@@ -61,6 +63,7 @@ impl<H: Host> Storage<H> {
             collector_problem: self
                 .lasting_problem(&self.collector.service)
                 .or_else(|| self.map_obstacle()),
+            idle_reference: self.idle_reference(),
             waits_for: self.catch_up_problem().map(|(instance, _)| instance),
             succession: self.succession(),
             rebalancer: rebalancer.is_running().then(|| RebalancerCondition {

@@ -71,6 +71,17 @@ impl<H: Host> Storage<H> {
         timeout: Time,
         options: Option<ReferenceOptions>,
     ) -> Result<bool> {
+        let waits = self.await_reference(session, id.clone(), timeout, options);
+        self.unless_withdrawn(session, id, waits).await
+    }
+
+    async fn await_reference(
+        &self,
+        session: Session,
+        id: ReferenceId,
+        timeout: Time,
+        options: Option<ReferenceOptions>,
+    ) -> Result<bool> {
         let check_role = || match (options, self.standing()) {
             (_, standing) if standing.is_draining => Err(self.not_master()),
             (Some(options), _) if options.is_read => self.check_waited_for(),

@@ -5,7 +5,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::pin::pin;
+use std::rc::Rc;
 
+use futures_util::future::{Either, select};
 use serde::{Deserialize, Serialize};
 
 use crate::bucket::state::Status;
@@ -17,6 +20,11 @@ use crate::storage::{Result, Storage};
 
 /// References that their routers have forgotten are looked for this often.
 const SWEEP_PAUSE: Time = 0.05;
+/// A reference that no function has used ends after this long, whatever its timeout. Some clients
+/// give that in nanoseconds.
+const LONGEST_IDLE_TIME: Time = 300.0;
+/// An unused reference that is in the way is reported at this age.
+const REPORT_TIME: Time = 3.0;
 /// After so many references in a row, buckets are taken not to be moving.
 const QUIET_STREAK: u32 = 32;
 
@@ -53,6 +61,17 @@ struct Reference {
     /// `foreign_moves` when it was granted.
     foreign_moves: u64,
     is_read: bool,
+    granted_at: Time,
+    /// A transfer or a switchover has had to wait for it.
+    is_in_the_way: bool,
+}
+
+/// A request for a reference that has not been answered yet.
+struct Request {
+    session: Session,
+    id: ReferenceId,
+    is_withdrawn: Cell<bool>,
+    withdrawn: Signal,
 }
 
 #[derive(Default)]
@@ -61,6 +80,7 @@ pub struct Turns {
     moves: Side,
     /// A session is listed from its first request until it ends.
     sessions: RefCell<BTreeMap<Session, BTreeMap<ReferenceId, Reference>>>,
+    requests: RefCell<Vec<Rc<Request>>>,
     pub(in crate::storage) changed: Signal,
     swept_at: Cell<Time>,
     /// At that version of `_bucket`: how many buckets were garbage, if all others were writable.
@@ -90,7 +110,24 @@ impl Turns {
         self.sessions.borrow_mut().get_mut(&session)?.remove(id)
     }
 
+    /// Whether there was such a request.
+    fn withdraw(&self, is_meant: impl Fn(&Request) -> bool) -> bool {
+        let meant: Vec<_> =
+            self.requests.borrow().iter().filter(|r| is_meant(r)).cloned().collect();
+        for request in &meant {
+            request.is_withdrawn.set(true);
+            request.withdrawn.announce();
+        }
+        !meant.is_empty()
+    }
+
+    fn blame_references(&self) {
+        let mut sessions = self.sessions.borrow_mut();
+        sessions.values_mut().flat_map(BTreeMap::values_mut).for_each(|r| r.is_in_the_way = true);
+    }
+
     pub(in crate::storage) fn end_session(&self, session: Session) {
+        self.withdraw(|request| request.session == session);
         let references = self.sessions.borrow_mut().remove(&session).unwrap_or_default();
         references.values().for_each(|_| self.leave(&self.references));
     }
@@ -143,6 +180,9 @@ impl<H: Host> Storage<H> {
         };
         turns.sweep(host.now());
         while !may_enter() {
+            if kind == Kind::Move {
+                turns.blame_references();
+            }
             if host.now() >= deadline {
                 turns.changed.announce();
                 return false;
@@ -162,6 +202,7 @@ impl<H: Host> Storage<H> {
     pub(in crate::storage) async fn await_no_references(&self, deadline: Time) -> bool {
         let (turns, host) = (&self.turns, &self.host);
         while turns.references.holding.get() > 0 && host.now() < deadline {
+            turns.blame_references();
             host.by(deadline.min(host.after(SWEEP_PAUSE)), turns.changed.next()).await;
             turns.sweep(host.now());
         }
@@ -187,6 +228,50 @@ impl<H: Host> Storage<H> {
         if self.is_switching_over() { Err(self.not_master()) } else { Ok(turn) }
     }
 
+    /// Runs the waits for a reference, unless the client gives it up or goes away meanwhile.
+    pub(in crate::storage) async fn unless_withdrawn<T>(
+        &self,
+        session: Session,
+        id: ReferenceId,
+        waits: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let turns = &self.turns;
+        let request = Rc::new(Request {
+            session,
+            id,
+            is_withdrawn: false.into(),
+            withdrawn: Signal::default(),
+        });
+        turns.requests.borrow_mut().push(request.clone());
+        let _listed = Finally(|| turns.requests.borrow_mut().retain(|r| !Rc::ptr_eq(r, &request)));
+        let withdrawal = async {
+            while !request.is_withdrawn.get() {
+                request.withdrawn.next().await;
+            }
+        };
+        // The withdrawal is looked at first, so nothing is granted after it.
+        match select(pin!(withdrawal), pin!(waits)).await {
+            Either::Left(_) => {
+                turns.changed.announce();
+                Err(refusal!(StorageRefAdd, "the request was withdrawn"))
+            }
+            Either::Right((result, _)) => result,
+        }
+    }
+
+    /// Describes the oldest reference that is in the way, although no function is using it.
+    pub(in crate::storage) fn idle_reference(&self) -> Option<String> {
+        let (now, sessions) = (self.host.now(), self.turns.sessions.borrow());
+        let all = sessions.iter().flat_map(|(id, held)| held.values().map(move |r| (id, r)));
+        let (session, oldest) = all
+            .filter(|(_, r)| {
+                r.is_in_the_way && (r.granted_at + REPORT_TIME..r.expires_at).contains(&now)
+            })
+            .min_by(|(_, a), (_, b)| a.granted_at.total_cmp(&b.granted_at))?;
+        let (age, left) = (now - oldest.granted_at, oldest.expires_at - now);
+        Some(format!("session {session} took it {age:.0} s ago, and it ends in {left:.0} s"))
+    }
+
     /// False if the turn has not come by `wait_until`.
     pub(in crate::storage) async fn add_reference(
         &self,
@@ -201,12 +286,19 @@ impl<H: Host> Storage<H> {
         if !self.enter(Kind::Reference, wait_until).await {
             return Ok(false);
         }
-        let foreign_moves = self.foreign_moves();
+        let granted_at = self.host.now();
+        let reference = Reference {
+            expires_at: expires_at.min(granted_at + LONGEST_IDLE_TIME),
+            foreign_moves: self.foreign_moves(),
+            is_read,
+            granted_at,
+            is_in_the_way: false,
+        };
         let reason = match turns.sessions.borrow_mut().get_mut(&session) {
             None => "the connection has ended",
             Some(references) if references.contains_key(&id) => "that id is taken",
             Some(references) => {
-                references.insert(id, Reference { expires_at, foreign_moves, is_read });
+                references.insert(id, reference);
                 return Ok(true);
             }
         };
@@ -220,9 +312,14 @@ impl<H: Host> Storage<H> {
         if is_held { Ok(()) } else { Err(refusal!(StorageRefUse, NO_SUCH_REFERENCE)) }
     }
 
+    /// Ends a reference, or withdraws the request for it.
     pub(in crate::storage) fn drop_reference(&self, session: Session, id: &ReferenceId) -> Result {
-        self.turns.remove(session, id).ok_or_else(|| refusal!(StorageRefDel, NO_SUCH_REFERENCE))?;
-        self.turns.leave(&self.turns.references);
+        let turns = &self.turns;
+        if turns.remove(session, id).is_some() {
+            turns.leave(&turns.references);
+        } else if !turns.withdraw(|request| request.session == session && request.id == *id) {
+            return Err(refusal!(StorageRefDel, NO_SUCH_REFERENCE));
+        }
         Ok(())
     }
 

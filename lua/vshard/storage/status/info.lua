@@ -146,6 +146,9 @@ local function check_services(condition, raise)
     if found.collector then
         raise(STATUS.YELLOW, 'BUCKET_GC_ERROR', found.collector)
     end
+    if condition.idle_reference then
+        raise(STATUS.YELLOW, 'IDLE_REFERENCE', condition.idle_reference)
+    end
     if tasks.recent_crash() then
         raise(STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', tasks.recent_crash())
     end

@@ -67,6 +67,7 @@ function parts.state()
         rebalancer = condition.rebalancer,
         sender = condition.sender,
         locked_bucket = condition.locked_bucket,
+        idle_reference = condition.idle_reference,
         large_transfers = condition.large_transfers,
         sent_by_hand = condition.sent_by_hand,
         bytes = sizes.total_bytes(),
