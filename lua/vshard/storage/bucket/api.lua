@@ -136,10 +136,11 @@ end
 ---@return table?, vshard.Error?
 function api.bucket_collect(id)
     check_usage(type(id) == 'number', 'bucket_collect(bucket_id)')
-    local is_taken, refusal = refs.take(id, false)
-    if not is_taken then
+    local refusal = refs.refusal(id, false)
+    if refusal then
         return nil, refusal
     end
+    refs.take(id, false)
     local data = {}
     local ok, err = attempt(function()
         for i, space in ipairs(rows.spaces()) do

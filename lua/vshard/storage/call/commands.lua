@@ -130,11 +130,18 @@ end
 local RAISES =
     { bucket_test_send = true, bucket_test_gc = true, create_replicaset_recovery_point = true }
 
+-- A replica refuses these before it looks at their arguments.
+local FOR_MASTERS =
+    { bucket_recv = true, rebalancer_apply_routes = true, recovery_bucket_stat = true }
+
 ---@param name string
 ---@param ... any
 ---@return any ...
 return function(name, ...)
     local command = commands[name] or error(('There is no command %s'):format(tostring(name)), 0)
+    if FOR_MASTERS[name] and not state.is_master then
+        return state.core:not_master()
+    end
     local ok, answer, more = pcall(command, ...)
     if not ok then
         answer, more = nil, answer

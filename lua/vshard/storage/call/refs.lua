@@ -45,6 +45,19 @@ local function check_id(id)
     return id
 end
 
+---A bucket that has left is locked for as long as earlier reads go on. Routers and crud follow the
+---destination of either refusal.
+---@param id integer
+---@param refusal vshard.Error
+---@return vshard.Error?
+local function as_locked(id, refusal)
+    if refusal.name == 'WRONG_BUCKET' and (buckets.reads[id] or 0) > 0 then
+        local locked = errors.new('BUCKET_IS_LOCKED', id)
+        locked.destination = refusal.destination
+        return locked
+    end
+end
+
 ---@param id integer
 ---@param is_write boolean
 ---@return true?, vshard.Error?
@@ -55,7 +68,7 @@ function refs.take(id, is_write)
     end
     local refusal = refs.refusal(id, is_write)
     if refusal then
-        return nil, refusal
+        return nil, not is_write and as_locked(id, refusal) or refusal
     end
     local counts = is_write and buckets.writes or buckets.reads
     counts[id] = (counts[id] or 0) + 1
