@@ -1,5 +1,6 @@
 //! Waiting for time, for a condition, or for a future with a deadline.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 
 use futures_util::future::{Either, select};
@@ -59,11 +60,22 @@ pub trait Wait: Network {
 
 impl<N: Network> Wait for N {}
 
+/// Runs the work of a destructor. The host may fail again while a task is unwinding from its first
+/// failure, and a panic that left the destructor then would abort the process. The task reports
+/// the first.
+pub fn clean_up(job: impl FnOnce()) {
+    if std::thread::panicking() {
+        _ = catch_unwind(AssertUnwindSafe(job));
+    } else {
+        job();
+    }
+}
+
 /// Runs its job when it is dropped, however the task that holds it ends.
 pub struct Finally<F: FnMut()>(pub F);
 
 impl<F: FnMut()> Drop for Finally<F> {
     fn drop(&mut self) {
-        self.0();
+        clean_up(&mut self.0);
     }
 }

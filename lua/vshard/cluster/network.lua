@@ -29,6 +29,7 @@ end
 local common = { wake = driver.wake, clock = host.clock, describe = errors.describe }
 
 common.encode = host.wire.encode
+common.note_failure = require('vshard.tasks').note_crash
 
 ---@param err any
 ---@return string? name, integer? bucket

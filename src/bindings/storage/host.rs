@@ -15,7 +15,7 @@ use crate::storage::host::{
     Candidacy, Change, Chunk, Election, Host, Level, Network, Rows, Standing, Stream, Task, Time,
     Weighing,
 };
-use crate::storage::wait::Wait;
+use crate::storage::wait::{Wait, clean_up};
 use crate::storage::{Error, Result, Vclock};
 
 /// Tarantool announces no progress of replication, so it is polled.
@@ -28,7 +28,7 @@ pub struct Closing(Table);
 
 impl Drop for Closing {
     fn drop(&mut self) {
-        _ = self.0.call_method::<()>("close", ());
+        clean_up(|| _ = self.0.call_method::<()>("close", ()));
     }
 }
 

@@ -6,8 +6,8 @@ use std::fmt::Display;
 use std::rc::Rc;
 
 use mlua::{
-    FromLuaMulti, Function, IntoLuaMulti, Lua, LuaSerdeExt, LuaString, MultiValue, Table, Value,
-    Variadic,
+    FromLuaMulti, Function, IntoLuaMulti, Lua, LuaSerdeExt, LuaString, MultiValue, ObjectLike,
+    Table, Value, Variadic,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,7 +16,7 @@ use super::tasks::{self, Reply};
 use crate::bindings::to_lua;
 use crate::config::{InstanceId, ReplicasetId};
 use crate::storage::host::{Kind, Level, Link, Network, Time};
-use crate::storage::wait::Finally;
+use crate::storage::wait::{Finally, clean_up};
 use crate::storage::wire::{BucketRecv, Command, Way};
 use crate::storage::{Code, Error, Origin, Result};
 
@@ -46,7 +46,15 @@ impl Functions {
         must(self.get(name).call(arguments))
     }
 
-    /// For one that may.
+    /// For one that does not yield, and that the protocols can do without: nothing depends on a
+    /// hint or a line in the log.
+    fn try_call(&self, name: &str, arguments: impl IntoLuaMulti) {
+        if let Err(error) = self.table.call_function::<()>(name, arguments) {
+            _ = self.table.call_function::<()>("note_failure", format!("{name}: {error}"));
+        }
+    }
+
+    /// For one that may yield.
     pub async fn effect(&self, name: &str, arguments: impl IntoLuaMulti) -> Result<Value> {
         let call = must((self.get(name), arguments).into_lua_multi(&self.lua));
         self.result(tasks::effect(call).await)
@@ -198,7 +206,8 @@ impl Link for LuaLink {
     }
 
     fn tell<C: Command>(&self, command: C) {
-        self.send(&command, None);
+        // Destructors send these.
+        clean_up(|| _ = self.send(&command, None));
     }
 }
 
@@ -227,7 +236,7 @@ impl Network for Functions {
     }
 
     fn recheck(&self, replicaset: &ReplicasetId) {
-        self.call("recheck", replicaset.as_str())
+        self.try_call("recheck", replicaset.as_str());
     }
 
     fn describe(&self, error: &Error) -> String {
@@ -236,6 +245,6 @@ impl Network for Functions {
 
     fn log(&self, level: Level, format: &'static str, subjects: &[&dyn Display]) {
         let subjects: Variadic<_> = subjects.iter().map(ToString::to_string).collect();
-        self.call("log", (self.value(&level), format, subjects))
+        self.try_call("log", (self.value(&level), format, subjects));
     }
 }

@@ -17,13 +17,14 @@ use super::error::refusal;
 use super::host::{Host, Kind, Link, Standing, Time};
 use super::peers::Peers;
 use super::service::Service;
-use super::wait::Wait;
+use super::wait::{Finally, Wait};
 use super::wire::{Brief, Extended, Info, InfoOptions};
 use super::{Error, Result, Storage};
 use crate::config::InstanceId;
 
 /// A new master usually catches up within milliseconds, which callers would rather wait out.
 const CATCH_UP_PATIENCE: Time = 1.0;
+const PUBLISH_PAUSE: Time = 0.5;
 
 /// Grows at each change of role. Work that began under another is void.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,7 +113,18 @@ impl<H: Host> Storage<H> {
     }
 
     fn publish(&self) {
+        // If the host fails here, it would go on refusing or taking writes by the old standing.
+        let is_published = Cell::new(false);
+        let _retry = Finally(|| {
+            if !is_published.get() {
+                self.spawn("publish", async |storage| {
+                    storage.host.sleep(PUBLISH_PAUSE).await;
+                    storage.publish();
+                });
+            }
+        });
         self.host.publish(self.standing());
+        is_published.set(true);
         self.changed.announce();
     }
 
