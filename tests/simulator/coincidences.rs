@@ -118,7 +118,9 @@ impl World {
         });
         // Nobody may make it master now.
         self.note_status(replica, BUCKET, None);
-        self.sleep(20.0 * MS).await;
+        // It may ask for its lease again.
+        self.sleep(self.up_to(0.6)).await;
+        self.read_everywhere(0, BUCKET).await;
         self.process(SOURCE)?.send(BUCKET, replicaset_id(1)).await;
         self.router().call_session_write(BUCKET).await;
         self.read_everywhere(0, BUCKET).await;
