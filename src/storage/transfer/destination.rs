@@ -296,6 +296,7 @@ impl<H: Host> Storage<H> {
     ) -> Result {
         self.work_on(id, async |intake| {
             intake.advance(Phase::Open, Phase::Open)?;
+            self.check_room(bucket)?;
             let count = self.write(self.host.store_rows(&space, bucket, rows)).await?;
             intake.tally.update(|tally| tally.with(count, rows));
             if let Some(counts) = &mut *intake.counts.borrow_mut() {

@@ -19,6 +19,7 @@ use crate::text::bytes;
 /// What the replicas have said of their memory is believed for this long.
 const BELIEF_TIME: Time = 10.0;
 const ANSWER_TIME: Time = 0.5;
+const SLAB_BYTES: u64 = 16 << 20;
 
 #[derive(Default)]
 pub struct Room {
@@ -26,6 +27,8 @@ pub struct Room {
     promised: Cell<u64>,
     /// How much less room the fullest replica has than this instance, and until when that holds.
     shortfall: Cell<(u64, Time)>,
+    /// The memory in use before the last chunk, and the most that one chunk has added to it.
+    growth: Cell<(u64, u64)>,
 }
 
 impl<H: Host> Storage<H> {
@@ -46,6 +49,26 @@ impl<H: Host> Storage<H> {
         let others = join_all(self.others().into_iter().map(ask)).await.into_iter().flatten();
         let fuller = |a: (_, Memory), b: (_, Memory)| if b.1.room() < a.1.room() { b } else { a };
         others.fold((place.instance.clone(), self.host.memory()), fuller)
+    }
+
+    /// Stops a copy that takes far more than was foreseen. Memtx opens a slab of up to 16 MiB for
+    /// each new size of row, and no estimate made elsewhere can tell which sizes are new here.
+    pub(in crate::storage) fn check_room(&self, bucket: BucketId) -> Result {
+        let room = &self.room;
+        // Buckets that are all in vinyl have had nothing set aside.
+        if room.promised.get() == 0 {
+            return Ok(());
+        }
+        let (memory, (used, step)) = (self.host.memory(), room.growth.get());
+        let step = step.max(memory.used.saturating_sub(used)).min(SLAB_BYTES);
+        room.growth.set((memory.used, step));
+        if memory.room() > room.shortfall.get().0 + step {
+            return Ok(());
+        }
+        // The next offer asks the replicas again.
+        room.shortfall.update(|(shortfall, _)| (shortfall, 0.0));
+        let reason = format!("more of its rows would fill over {FULL_PERCENT}% of memtx_memory");
+        Err(refusal!(NoRoom, bucket, &self.place().replicaset, reason))
     }
 
     /// Sets memory aside until the result is dropped. An earlier release tells no `need`.
@@ -80,6 +103,9 @@ impl<H: Host> Storage<H> {
             if need > left().saturating_sub(room.promised.get()) {
                 return Err(refusal!(TooManyReceiving));
             }
+        }
+        if room.promised.get() == 0 && need > 0 {
+            room.growth.set((self.host.memory().used, 0));
         }
         room.promised.update(|promised| promised + need);
         let storage = self.handle();

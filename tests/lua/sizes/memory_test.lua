@@ -1,6 +1,7 @@
 -- Replicasets that are short of memory.
 
 local Cluster = require('harness.cluster')
+local Declared = require('harness.declared')
 local command = require('operators.command')
 local fixtures = require('sizes.fixtures')
 local t = require('harness.test')
@@ -85,6 +86,69 @@ for _, row in ipairs({ 10000, 100 }) do
         t.eq(command.alert_names((command.json({ 'status', cluster.config }))), { 'LOW_MEMORY' })
     end)
 end
+
+local function start_small_b1(options)
+    return Cluster.start({
+        replicasets = { 1, 1 },
+        config = { rebalancer_mode = 'off' },
+        prepare = function(unstarted)
+            for key, value in pairs(options) do
+                unstarted.b1.config[key] = value
+            end
+        end,
+    })
+end
+
+local function check_no_room(cluster, bucket)
+    local sent, err =
+        cluster.a1:call('vshard.storage.bucket_send', bucket, cluster.b.id, { timeout = 60 })
+    t.eq({ sent, err and err.name }, { nil, 'NO_ROOM' }, err)
+    t.eq(command.alert_names((command.json({ 'status', cluster.config }))), { 'LOW_MEMORY' })
+end
+
+t.test("memory that the system's allocator holds is counted", function()
+    Declared.needs(2, 10)
+    local cluster = start_small_b1({ memtx_memory = SMALL, memtx_allocator = 'system' })
+    local bucket, own = fixtures.buckets_of(cluster.a1)[1], fixtures.buckets_of(cluster.b1)[1]
+    fixtures.fill(cluster.a1, { [bucket] = MIB }, ROW)
+    t.throws('Failed to allocate', fixtures.fill, cluster.b1, { [own] = SMALL }, ROW)
+    check_no_room(cluster, bucket)
+end)
+
+t.test('holes that deleted rows have left are no room for larger rows', function()
+    local cluster = start_small_b1({ memtx_memory = SMALL })
+    local bucket, own = fixtures.buckets_of(cluster.a1)[1], fixtures.buckets_of(cluster.b1)[1]
+    fixtures.fill(cluster.a1, { [bucket] = 10 * MIB }, 3 * ROW)
+    t.throws('Failed to allocate', fixtures.fill, cluster.b1, { [own] = SMALL }, ROW)
+    cluster.b1:exec(function()
+        for _, row in box.space.kv:pairs() do
+            if row.id % 3 ~= 0 then
+                box.space.kv:delete(row.id)
+            end
+        end
+        collectgarbage()
+        collectgarbage()
+    end)
+    check_no_room(cluster, bucket)
+end)
+
+t.test('large rows of many sizes are stopped before memtx is full', function()
+    local cluster = start_small_b1({ memtx_memory = 128 * MIB })
+    cluster.a1:exec(function()
+        box.cfg({ memtx_memory = 2048 * 1024 * 1024 })
+    end)
+    local bucket, own = fixtures.buckets_of(cluster.a1)[1], fixtures.buckets_of(cluster.b1)[1]
+    cluster.a1:exec(function(id)
+        for i = 1, 80 do
+            box.space.kv:replace({ i, id, ('x'):rep(900000 * 0.975 ^ i) })
+        end
+    end, bucket)
+    local sent, err =
+        cluster.a1:call('vshard.storage.bucket_send', bucket, cluster.b.id, { timeout = 60 })
+    t.eq({ sent, err and err.name }, { nil, 'NO_ROOM' }, err)
+    fixtures.fill(cluster.b1, { [own] = MIB }, 100)
+    t.eq(fixtures.held(cluster.a1, bucket).rows, 80)
+end)
 
 t.test('the runbook mends a replicaset that is running out of memory', function()
     local cluster = Cluster.start({ replicasets = { 1, 1 }, config = { memtx_memory = SMALL } })

@@ -112,11 +112,25 @@ function functions.list_served(after, most)
     return ids
 end
 
+---What memtx cannot give to a row of any size.
+---@param slabs table<string, any> From `box.slab.info`.
+---@return integer
+local function taken(slabs)
+    local quota = tonumber(slabs.quota_used) --[[@as integer]]
+    -- Rows are then outside the arena, and cannot have the slabs that indexes have given back.
+    if box.cfg.memtx_allocator == 'system' then
+        return quota
+    end
+    -- A slab of rows serves one size alone, so its holes count. Huge rows are outside the arena.
+    local indexes = tonumber(slabs.arena_used) - tonumber(slabs.items_used)
+    return tonumber(slabs.items_size) + indexes + math.max(quota - tonumber(slabs.arena_size), 0)
+end
+
 ---@return { used: integer, limit: integer }
 function functions.memory()
     local slabs = box.slab.info()
     local limit = tonumber(slabs.quota_size) --[[@as integer]]
-    local used = tonumber(slabs.arena_used) + SLAB_BYTES + limit % SLAB_BYTES
+    local used = taken(slabs) + SLAB_BYTES + limit % SLAB_BYTES
     return { used = math.min(used, limit), limit = limit }
 end
 
