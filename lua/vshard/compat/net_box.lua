@@ -1,6 +1,6 @@
 -- `replica.conn`: a real `net.box` connection, for packages that read a storage's schema from it.
 -- The module's own calls do not use it, so it is opened only when someone asks. `net.box` learns of
--- a new schema only from a reply, so the connection is pinged.
+-- a new schema only from a reply, and never that its connection has gone silent, so it is pinged.
 
 local host = require('vshard.host')
 
@@ -17,6 +17,7 @@ local SETTLED = { active = true, error = true, error_reconnect = true, closed = 
 ---@field private due_until number Until then, callers wait for the round that has been asked for.
 ---@field private asked integer Rounds that have been asked for.
 ---@field private served integer
+---@field private is_silent? boolean The last round got no answer.
 ---@field private checked_at? number
 ---@field private checked_for? vshard.Config
 ---@field private changed vshard.Cond
@@ -35,6 +36,12 @@ function NetBox:has_ended()
     return state == 'closed' or state == 'error' or (worker ~= nil and worker:status() == 'dead')
 end
 
+---Whether it alone has gone silent, as a connection that a firewall has forgotten does.
+---@return boolean?
+function NetBox:is_forsaken()
+    return self.is_silent and self.instance.view.is_connected
+end
+
 ---Whether it has been handed out in this turn of the event loop, and nothing has happened to it
 ---since. crud reads `conn` four times for each call.
 ---@param config vshard.Config
@@ -44,6 +51,7 @@ function NetBox:was_just_checked(config)
         and self.checked_for == config
         and self.served == self.asked
         and self.conn.state == 'active'
+        and not self.is_silent
         and not self.instance.is_removed
 end
 
@@ -65,14 +73,17 @@ end
 ---@private
 function NetBox:follow()
     local conn, instance = self.conn, self.instance
-    while not self:has_ended() do
-        local round = self.asked
+    while instance.net_box == self and not self:has_ended() do
+        local round, is_answered = self.asked, true
         if conn.state == 'error_reconnect' and instance.view.is_connected then
             conn:wait_connected(SCHEMA_TIMEOUT)
-        elseif conn.state == 'active' and self.fetches_schema then
-            conn:ping({ timeout = SCHEMA_TIMEOUT })
+        elseif conn.state == 'active' then
+            is_answered = conn:ping({ timeout = SCHEMA_TIMEOUT }) or conn.state ~= 'active'
         end
-        conn:wait_state(SETTLED, SCHEMA_TIMEOUT)
+        -- A large schema may take long to arrive, and a new connection would be no quicker.
+        local patience = instance.replicaset.cluster.config.options.failover.ping_timeout
+        patience = math.min(math.max(patience, SCHEMA_TIMEOUT), host.FOREVER)
+        self.is_silent = not (is_answered and conn:wait_state(SETTLED, patience))
         self.served = round
         self.changed:broadcast()
         if self.asked == round then
@@ -87,7 +98,7 @@ end
 function NetBox:await_schema()
     local round, deadline = self.asked, self.due_until
     while self.served < round and host.clock() < deadline and not self:has_ended() do
-        if self.instance:is_down() or is_in_transaction() then
+        if self.instance:is_down() or self:is_forsaken() or is_in_transaction() then
             return
         end
         self.changed:wait(deadline - host.clock())
@@ -128,8 +139,9 @@ function NetBox.open(instance)
     self:refresh()
     host.spawn('vshard.net_box', function()
         -- Without its fiber it would fall behind. The next caller gets a new one.
-        pcall(self.follow, self)
-        pcall(self.close, self)
+        if not pcall(self.follow, self) or self:has_ended() then
+            pcall(self.close, self)
+        end
     end)
     return self
 end
@@ -165,6 +177,14 @@ function NetBox.connection(instance)
         instance.net_box = self
     end
     self:await_schema()
+    if self:is_forsaken() and instance.net_box == self and not instance.is_removed then
+        -- It may only be slow, so it is left open for those who hold it, until it is collected.
+        instance.net_box = NetBox.open(instance)
+    end
+    if instance.net_box and instance.net_box ~= self then
+        self = instance.net_box --[[@as vshard.NetBox]]
+        self:await_schema()
+    end
     if instance.is_removed then
         return NetBox.connection(instance)
     end

@@ -58,6 +58,35 @@ t.test('async calls get a new connection in place of a silent one', function()
     end)
 end)
 
+t.test('replica.conn is replaced once it is silent, and shows a new space', function()
+    local cluster = gated()
+    local function has_space(name)
+        return cluster.router:exec(function(id, wanted)
+            local conn = vshard.router.routeall()[id].master.conn
+            return conn:call('app.echo', { 'by conn' }, { is_async = true })
+                and conn.space[wanted] ~= nil
+        end, cluster.b.id, name)
+    end
+    cluster.b1.call_gate:watch_for('by conn')
+    t.wait('the first connection', function()
+        return has_space('kv')
+    end)
+    t.wait('that connection to go silent', function()
+        local is_found = false
+        cluster.b1.call_gate:forget(function(pipe)
+            is_found = is_found or pipe.marker == 'by conn'
+            return pipe.marker == 'by conn'
+        end)
+        return is_found
+    end)
+    cluster.b1:exec(function()
+        box.schema.space.create('added')
+    end)
+    t.wait('the new space', function()
+        return has_space('added')
+    end)
+end)
+
 t.test('a storage gets a new connection to its peer in place of a silent one', function()
     local cluster = gated()
     recovers(cluster.b1, 'transfer_reserve', function()
