@@ -41,6 +41,36 @@ local function role_options(data)
     return {}
 end
 
+---An instance's own value of an option under `replication`. `data:get` can tell that only from
+---Tarantool 3.1 on, and before that gives the caller's value, whoever is asked about.
+---@param scopes table[] The instance's, its replicaset's, its group's and the global one.
+---@param option string
+---@return any
+local function replication_option(scopes, option)
+    for _, scope in ipairs(scopes) do
+        local value = host.lower((host.lower(scope.replication) or {})[option])
+        if value ~= nil then
+            return value
+        end
+    end
+end
+
+---@param sharding table As Tarantool derives it.
+---@param whole table The cluster config.
+local function add_replication(sharding, whole)
+    for _, group in pairs(whole.groups) do
+        for id, declared in pairs(host.lower(group.replicasets) or {}) do
+            local replicaset = sharding[id]
+            for name, instance in pairs(replicaset and replicaset.replicas or {}) do
+                local scopes =
+                    { host.lower(declared.instances[name]) or {}, declared, group, whole }
+                instance.replication_anon = replication_option(scopes, 'anon') == true or nil
+                replicaset.failover_mode = replication_option(scopes, 'failover') or 'off'
+            end
+        end
+    end
+end
+
 ---Any config but the one that Tarantool derives is returned as it is: an application may run
 ---routers of its own, for other clusters.
 ---@param cfg any
@@ -55,13 +85,7 @@ function declarative.complete(cfg)
     if not is_derived or not table.equals(completed, cfg) then
         return cfg
     end
-    for _, replicaset in pairs(completed.sharding) do
-        for name, instance in pairs(replicaset.replicas) do
-            local scope = { instance = name, use_default = true }
-            instance.replication_anon = data:get('replication.anon', scope) == true or nil
-            replicaset.failover_mode = data:get('replication.failover', scope)
-        end
-    end
+    add_replication(completed.sharding, data._cconfig)
     for name, value in pairs(role_options(data)) do
         if not host.is_null(value) then
             completed[name] = value

@@ -41,6 +41,29 @@ t.test('an anonymous replica is known to routers and the command, and serves rea
     wait_for_buckets(cluster, 20, 10)
 end)
 
+t.test("each instance has its own settings where Tarantool tells only the caller's", function()
+    local cluster = with_anonymous_east2()
+    -- Tarantool 3.0 overlooks the option `instance`, and any later one is made to do so here.
+    local settings = cluster:eval(
+        'front1',
+        [[
+        local data = require('config')._configdata
+        local get = data.get
+        rawset(data, 'get', function(self, path, opts)
+            return get(self, path, opts and { use_default = opts.use_default })
+        end)
+        local sharding = require('vshard.declarative').complete(data:sharding()).sharding
+        return {
+            east1 = sharding.east.replicas.east1.replication_anon,
+            east2 = sharding.east.replicas.east2.replication_anon,
+            east = sharding.east.failover_mode,
+            west = sharding.west.failover_mode,
+        }
+        ]]
+    )
+    t.eq(settings, { east2 = true, east = 'manual', west = 'off' })
+end)
+
 t.test('buckets move while an anonymous replica is down, also after a restart', function()
     local cluster = with_anonymous_east2()
     cluster:kill('east2')
