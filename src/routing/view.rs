@@ -77,6 +77,8 @@ pub struct ReplicasetView {
     pub readers: Vec<InstanceId>,
     /// How many of `readers`, from the first, are in good health.
     pub healthy_readers: usize,
+    /// How many, from the first, are as healthy as the first. They share balanced reads.
+    pub fittest_readers: usize,
     /// Who would be the first reader if all were well.
     pub best_reader: Option<InstanceId>,
 }
@@ -105,7 +107,9 @@ impl ReplicasetView {
         instances.sort_by(|a, b| a.2.total_cmp(&b.2).then(is_replica(&a.0).cmp(&is_replica(&b.0))));
         let mut readers: Vec<_> = instances.iter().filter(|(_, i, _)| i.is_connected).collect();
         readers.sort_by_key(|(_, instance, _)| instance.health());
+        let best = readers.first().map(|(_, instance, _)| instance.health());
         Self {
+            fittest_readers: readers.iter().filter(|(_, i, _)| Some(i.health()) == best).count(),
             healthy_readers: readers.iter().filter(|(_, i, _)| i.health() == 0).count(),
             readers: readers.iter().map(|(id, ..)| id.clone()).collect(),
             best_reader: instances.first().map(|(id, ..)| id.clone()),

@@ -28,12 +28,12 @@ local function pick_reader(replicaset, request)
     if request.prefers_master and master and not master.view.trouble and not tried[master] then
         return master
     end
-    local healthy, turns = replicaset.healthy_readers, replicaset.turns
+    local fittest, turns = replicaset.fittest_readers, replicaset.turns
     local kind = request.prefers_replica and 'replica' or 'any'
-    for rank = 1, healthy do
+    for rank = 1, fittest do
         local index = rank
         if request.is_balanced then
-            index = turns[kind] % healthy + 1
+            index = turns[kind] % fittest + 1
             turns[kind] = index
         end
         local reader = readers[index]

@@ -22,6 +22,7 @@ local SWITCHOVER_ECHO = 1
 ---@field rivals vshard.Instance[] Others that say they are master.
 ---@field readers vshard.Instance[] The connected instances, in the order to try them.
 ---@field healthy_readers integer How many of those, from the first, are in good health.
+---@field fittest_readers integer How many, from the first, are as healthy as the first.
 ---@field best_reader? vshard.Instance
 ---@field reader? vshard.Instance The first reader, or while there is none the last that was.
 ---@field write_link vshard.Link|false The open link to the master.
@@ -50,6 +51,7 @@ function Replicaset.new(cluster, id)
         rivals = {},
         readers = {},
         healthy_readers = 0,
+        fittest_readers = 0,
         write_link = false,
         read_link = false,
         turns = { any = 0, replica = 0 },
@@ -105,14 +107,15 @@ function Replicaset:configure(options)
         self.instances[id] = self.instances[id] or Instance.new(self, id)
         self.instances[id]:configure(instance_options)
     end
-    local readers, healthy = {}, 0
+    local readers, healthy, fittest = {}, 0, 0
     for rank, reader in ipairs(self.readers) do
         if not reader.is_removed then
             table.insert(readers, reader)
             healthy = healthy + (rank <= self.healthy_readers and 1 or 0)
+            fittest = fittest + (rank <= self.fittest_readers and 1 or 0)
         end
     end
-    self.readers, self.healthy_readers = readers, healthy
+    self.readers, self.healthy_readers, self.fittest_readers = readers, healthy, fittest
     if not self.is_auto then
         self.rivals = {}
         self:set_master(self.instances[options.master.id])
@@ -140,6 +143,7 @@ function Replicaset:update(view)
     end
     self.rivals, self.readers = instances_of(view.rivals), instances_of(view.readers)
     self.healthy_readers, self.best_reader = view.healthy_readers, self.instances[view.best_reader]
+    self.fittest_readers = view.fittest_readers
     self:set_master(self.instances[view.master])
     local last = self.last_master and self.last_master.view
     if last and last.is_connected and not last.trouble then
@@ -213,7 +217,7 @@ function Replicaset:release()
     for _, instance in pairs(self.instances) do
         instance:disconnect()
     end
-    self.readers, self.rivals, self.healthy_readers = {}, {}, 0
+    self.readers, self.rivals, self.healthy_readers, self.fittest_readers = {}, {}, 0, 0
     if self.is_auto then
         self.master = nil
     end

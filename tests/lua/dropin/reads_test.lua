@@ -1,6 +1,7 @@
 -- Which instance serves a read: zones, balancing, replicas first, and what is passed over.
 
 local Cluster = require('harness.cluster')
+local probe = require('harness.probe')
 local shared = require('harness.shared')
 local t = require('harness.test')
 
@@ -142,6 +143,30 @@ t.test('a replica that is further behind than the lag limit gets no reads', func
     wait_for_reads('callbro', { a1 = 3, a2 = 3 })
     replicate(cluster().a3, true)
     wait_for_reads('callro', { a3 = 6 })
+end)
+
+t.test('replicas that are all behind still share the balanced reads', function()
+    local own = Cluster.start({
+        replicasets = { 3 },
+        master = 'fixed',
+        config = { failover_replica_lag_limit = 0.3, failover_interval = 0.05 },
+    })
+    own.a1:kill()
+    t.wait('the router to find both behind', function()
+        return own.router:exec(function(id)
+            local replicaset = vshard.router.static.cluster.replicasets[id]
+            return #replicaset.readers == 2 and replicaset.healthy_readers == 0
+        end, own.a.id)
+    end)
+    for _, kind in ipairs({ 'callbro', 'callbre' }) do
+        local counts = { a2 = 0, a3 = 0 }
+        for _ = 1, 6 do
+            local name =
+                own.router:call('vshard.router.' .. kind, 1, 'app.whoami', {}, probe.PATIENT)
+            counts[name] = counts[name] + 1
+        end
+        t.eq(counts, { a2 = 3, a3 = 3 }, kind)
+    end
 end)
 
 t.test('a read succeeds as long as one instance is alive', function()
