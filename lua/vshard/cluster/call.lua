@@ -60,6 +60,11 @@ local DELIVERY_OPTIONS = { 'is_async', 'on_push', 'return_raw', 'buffer', 'skip_
 
 local FOREVER = host.FOREVER
 
+-- Upstream hands a write's options to `net.box`, which refuses unknown ones in every release from
+-- 2.11 on. Applications on earlier ones may pass anything.
+local MAJOR, MINOR = (rawget(_G, '_TARANTOOL') or ''):match('^(%d+)%.(%d+)')
+local IGNORES_UNKNOWN_OPTIONS = MAJOR and MAJOR * 100 + MINOR < 211
+
 local call = {}
 
 call.SERVICE = 'vshard.storage._call'
@@ -166,6 +171,9 @@ function call.flaw(request)
         return "the function's arguments must be an array"
     elseif opts and opts.is_async and (opts.on_push or opts.on_push_ctx) then
         return 'an async call takes no on_push: read its pushes with future:pairs()'
+    elseif request.attempt_timeout and request.is_write and not request.send then
+        local text = 'a write takes no request_timeout: it is never repeated after a timeout'
+        return not IGNORES_UNKNOWN_OPTIONS and text or nil
     end
 end
 
@@ -278,6 +286,9 @@ end
 ---@param value? any
 ---@return string? outcome, any value_or_error, number? pause
 function call.perform(replicaset, request, link, outcome, value)
+    if not request.is_write and (request.attempt_timeout or FOREVER) <= 0 then
+        return nil, errors.timeout()
+    end
     local failure, err
     while true do
         if not outcome then

@@ -67,6 +67,9 @@ end
 local function reader(how)
     return function(replicaset, _, func, args, opts, first)
         local request = call.request(func, args, opts, consts.CALL_TIMEOUT_MAX)
+        if not first and request.deadline <= host.clock() then
+            return nil, errors.timeout()
+        end
         request.prefers_replica, request.is_balanced = how.prefers_replica, how.is_balanced
         local outcome, value = try(replicaset, request, first)
         if not outcome and request.outcome == 'raised' and not errors.name_of(value) then

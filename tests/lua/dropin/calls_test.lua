@@ -199,6 +199,34 @@ test('a null among the options, or in their place, is no option', function(t, re
     t.ok(replicaset:wait_connected_all(box.NULL))
 end)
 
+test('a read with no time for an attempt fails, and runs nothing', function(t, replicaset)
+    local function check(result, err)
+        t.eq({ result, vshard.error.is_timeout(t.ok(err)) }, { nil, true }, err)
+    end
+    local args = { 7001, 1, 'ran' }
+    for _, name in ipairs({ 'callro', 'callbro', 'callre', 'callbre' }) do
+        for _, time in ipairs({ 0, -1 }) do
+            local options = { timeout = 1, request_timeout = time }
+            check(vshard.router[name](1, 'app.put', args, options))
+            check(replicaset[name](replicaset, 'app.put', args, options))
+            check(replicaset[name](replicaset, 'app.put', args, { timeout = time }))
+        end
+    end
+    t.eq(vshard.router.callrw(1, 'app.get', { 7001 }, { timeout = 30 }), nil)
+end)
+
+test('a write with a request_timeout is refused, and runs nothing', function(t, replicaset)
+    local args, options = { 7002, 1, 'ran' }, { timeout = 30, request_timeout = 1 }
+    local function check(result, err)
+        t.eq(result, nil)
+        t.contains(err.message, 'request_timeout')
+    end
+    check(vshard.router.callrw(1, 'app.put', args, options))
+    check(replicaset:callrw('app.put', args, options))
+    check(select(2, replicaset.master:call('app.put', args, options)))
+    t.eq(vshard.router.callrw(1, 'app.get', { 7002 }, { timeout = 30 }), nil)
+end, require('harness.declared').is_at_least(2, 11), 'before Tarantool 2.11 the option is ignored')
+
 test('return_raw gives a msgpack object', function(t, replicaset)
     local options = { return_raw = true, timeout = 30 }
     t.eq(vshard.router.callrw(1, 'app.echo', { 1, { 2 } }, options):decode(), { 1, { 2 } })

@@ -176,6 +176,8 @@ function probes.options(ids)
     router.callrw('timeout is not a number', 1, 'app.echo', {}, { timeout = '1' })
     router.callro('request_timeout is not a number', 1, 'app.echo', {}, { request_timeout = '1' })
     router.callro('request_timeout is too long', 1, 'app.echo', {}, with({ request_timeout = 31 }))
+    router.callro('request_timeout is zero', 1, 'app.echo', { 1 }, with({ request_timeout = 0 }))
+    router.callrw('request_timeout is given', 1, 'app.echo', { 1 }, with({ request_timeout = 20 }))
     router.callro('request_timeout is ample', 1, 'app.echo', { 1 }, with({ request_timeout = 20 }))
     for _, kind in ipairs({ 'callrw', 'callro' }) do
         router[kind]('timeout passes', 16, 'samples.gate', { 'late' }, { timeout = 0.1 })
