@@ -62,9 +62,6 @@ impl UserData for Config {
             let password = instance.and_then(|instance| instance.endpoint.uri.password.as_ref());
             password.map(|password| lua.create_string(password.reveal())).transpose()
         });
-        methods.add_method("switchover_obstacle", |_, this, id: String| {
-            Ok(this.config.sharding.get(&*id).and_then(crate::storage::switchover::obstacle))
-        });
         methods.add_method("select", |lua, this, masters: Value| {
             to_lua(lua, &select::select(&this.config, &lua.from_value(masters)?))
         });

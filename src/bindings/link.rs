@@ -92,6 +92,9 @@ impl UserData for Link {
         methods.add_method("has_left", |_, this, slot| {
             Ok(this.0.borrow_mut().pipeline().has_left(slot))
         });
+        methods.add_method("place_in_queue", |_, this, slot| {
+            Ok(this.0.borrow_mut().pipeline().place_in_queue(slot))
+        });
         methods.add_method("release", |_, this, slot| {
             this.0.borrow_mut().pipeline().release(slot);
             Ok(())

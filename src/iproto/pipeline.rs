@@ -113,6 +113,12 @@ impl Pipeline {
         }
     }
 
+    /// How many bytes are ahead of a request of which nothing has left.
+    pub fn place_in_queue(&self, slot: Slot) -> Option<u64> {
+        let entry = self.entries.get(slot as usize).filter(|entry| entry.sync != 0)?;
+        entry.start.checked_sub(self.base + self.written as u64)
+    }
+
     /// Whether the whole request has left. A server runs nothing of a partial one.
     pub fn has_left(&self, slot: Slot) -> bool {
         let left = self.base + self.written as u64;

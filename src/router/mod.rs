@@ -7,6 +7,7 @@
 pub mod batch;
 mod cluster;
 pub mod map;
+pub mod switchover;
 pub mod token;
 
 pub use cluster::{Cluster, Failed, LinkOf, Mode, Peer};

@@ -55,6 +55,8 @@ pub struct InstanceView {
     pub can_switch: bool,
     /// The number of the switchover in which it is handing the role over.
     pub switchover: Option<u64>,
+    /// The instance that it has handed the role over to.
+    pub successor: Option<InstanceId>,
     /// It runs this implementation, and so understands its extra sub-commands.
     pub is_ours: bool,
     /// It also serves sessions, batches, and map-reduce on a replica.

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::{Client, SERVICE, check_name, first_result, silence, within};
-use crate::config::{Endpoint, Failover, seconds};
+use crate::config::{Endpoint, Failover, InstanceId, seconds};
 use crate::iproto::reply::Reply;
 use crate::iproto::request::Request;
 use crate::iproto::{feature, key, kind};
@@ -51,6 +51,7 @@ pub struct Extended {
     /// Absent in the releases that can neither take over nor switch over.
     pub is_taking_over: Option<bool>,
     pub switchover: Option<u64>,
+    pub successor: Option<InstanceId>,
 }
 
 #[derive(Debug, Deserialize)]

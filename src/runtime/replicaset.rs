@@ -153,6 +153,7 @@ impl Watch {
                     is_taking_over,
                     can_switch: info.extended.as_ref().is_some_and(|e| e.is_taking_over.is_some()),
                     switchover: info.extended.as_ref().and_then(|more| more.switchover),
+                    successor: info.extended.as_ref().and_then(|more| more.successor.clone()),
                     is_ours: info.extended.is_some(),
                     has_reads: info.extended.as_ref().is_some_and(|more| more.has_reads),
                     is_lagging: instance.is_lagging,

@@ -216,8 +216,7 @@ commands! { storage, session;
         Ok(storage.close_offer(number).await)
     }
     Service "writer_report" WriterReport(number: u64, is_done: bool) -> bool {
-        storage.note_writer(session, number, is_done);
-        Ok(true)
+        Ok(storage.note_writer(session, number, is_done))
     }
     Service "transfer_reserve" TransferReserve(key: u64, offer: Offer) -> Acceptance {
         storage.reserve_intake((session, key), offer).await
@@ -269,13 +268,15 @@ pub struct Brief {
     pub extended: Option<Extended>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Extended {
     /// Absent in the releases that lack `bucket_records` and the commands of a switchover.
     pub is_taking_over: Option<bool>,
     /// The number of the switchover for which this instance has stopped saying that it is master.
     pub switchover: Option<u64>,
+    /// The instance that took over in its last switchover, unless it has been master since.
+    pub successor: Option<InstanceId>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

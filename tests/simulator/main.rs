@@ -13,6 +13,7 @@ mod elections;
 mod faults;
 mod host;
 mod invariants;
+mod leases;
 mod ledger;
 mod map;
 mod network;
@@ -45,6 +46,7 @@ const DEEDS: &[&str] = &[
     "buckets moved",
     "buckets taken back",
     "changes by an heir",
+    "direct writes",
     "elections",
     "live copies",
     "map-reduce reads",
@@ -57,6 +59,7 @@ const DEEDS: &[&str] = &[
     "reads",
     "resignations",
     "switchovers",
+    "switchovers through a router",
     "transactions rolled back",
     "writes",
 ];

@@ -15,6 +15,7 @@ use vshard::storage::wait::{Signal, Wait};
 use vshard::storage::wire::{Command, TransferRows};
 use vshard::storage::{Code, Error, Origin, Result};
 
+use crate::leases::Writer;
 use crate::process::{Memory, Process, Storage};
 use crate::scheduler::{HostId, TICK};
 use crate::world::{SEATS, World, instance_id, number, trace};
@@ -51,6 +52,7 @@ pub struct Connection {
     last_request_at: Cell<Time>,
     last_reply_at: Cell<Time>,
     replies: RefCell<Vec<Weak<Reply>>>,
+    writer: Rc<Writer>,
 }
 
 #[derive(Default)]
@@ -125,6 +127,14 @@ impl World {
 impl Socket {
     pub fn host(&self) -> HostId {
         self.connection.to
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.connection.broken_at.get().is_some()
+    }
+
+    pub fn writer(&self) -> Rc<Writer> {
+        self.connection.writer.clone()
     }
 
     /// Runs `handler` at the other end, where it goes on when the caller has given up.
@@ -265,6 +275,7 @@ impl Process {
                 last_request_at: Cell::default(),
                 last_reply_at: Cell::default(),
                 replies: RefCell::default(),
+                writer: Rc::default(),
             })
         });
     }

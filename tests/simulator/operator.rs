@@ -6,6 +6,7 @@ use std::rc::Rc;
 use vshard::bucket::state::{Record, Status};
 use vshard::config::{Config, MasterMode, Replicaset};
 use vshard::rebalancer::balance::initial_counts;
+use vshard::router::switchover::switch_over;
 
 use crate::process::Process;
 use crate::scheduler::{HostId, MS};
@@ -112,12 +113,24 @@ impl World {
         self.process(host).inspect(|process| process.start_task(Process::reload));
     }
 
-    /// `vshard switchover`, to an instance or by default to the most advanced.
+    /// `vshard switchover` or a router's, to an instance or by default to the most advanced.
     pub fn switch_over(&self, r: usize, to: Option<HostId>) -> Option<()> {
         let master = self.process(self.leader(r))?;
         self.newest().fixed_masters[r].is_none().then_some(())?;
         self.groups[r].has_had_switchover.set(true);
         let timeout = self.choose([0.05, 0.5, 5.0])?;
+        if self.chance(50) {
+            self.router().start_task(async move |router| router.call_direct_writes(r).await);
+        }
+        if self.chance(25) {
+            self.router().start_task(async move |router| {
+                let (config, to) = (&router.edition().config, to.map(instance_id));
+                if switch_over(&router, config, &replicaset_id(r), to, timeout).await.is_ok() {
+                    router.world.count("switchovers through a router");
+                }
+            });
+            return Some(());
+        }
         master.start_task(async move |master| {
             let _command = master.command();
             if master.storage().switch_over(to.map(instance_id), timeout).await.is_ok() {

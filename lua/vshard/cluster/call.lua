@@ -1,12 +1,13 @@
 -- Carries one request through its attempts in one replicaset. What follows each failure is
 -- decided in src/routing/retry.rs.
 
+local AsyncWrite = require('vshard.cluster.async_write')
 local Future = require('vshard.cluster.future')
+local Lease = require('vshard.cluster.lease')
 local choice = require('vshard.cluster.choice')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
-local writer = require('vshard.cluster.writer')
 
 ---@class vshard.CallOptions
 ---@field timeout? number Seconds for the whole call, with all its waits and retries.
@@ -190,19 +191,43 @@ local function relay_pushes(future, opts, deadline)
     end
 end
 
+---Waits until a direct write may be queued. Otherwise returns how its attempt has ended.
+---@param link vshard.Link
+---@param request vshard.Request
+---@return vshard.Outcome?, string?
+local function await_lease(link, request)
+    if request.instance then
+        return Lease.request(link)
+    end
+    -- The async writes that were made before this one go first.
+    local replicaset = link.instance.replicaset
+    while replicaset.last_async_write do
+        if not replicaset:wait(request.deadline) then
+            return 'timed_out'
+        end
+    end
+    return Lease.await(link, request.deadline)
+end
+
 ---@param link vshard.Link
 ---@param request vshard.Request
 ---@return vshard.Outcome|'future', any
 local function attempt(link, request)
     local opts = request.opts
+    if request.is_write and not (request.is_internal or request.send) then
+        if opts and opts.is_async then
+            local future = AsyncWrite.start(link, request)
+            return future.outcome or 'future', future.outcome and future.value or future
+        elseif not request.bucket then
+            local outcome, reason = await_lease(link, request)
+            if outcome then
+                return outcome, reason
+            end
+        end
+    end
     local timeout = math.max(request.deadline - host.clock(), 0)
     if request.attempt_timeout and not request.is_write then
         timeout = math.max(math.min(timeout, request.attempt_timeout), 0)
-    end
-    if request.is_write and not link.switchover and not request.is_internal then
-        if not request.bucket or opts and opts.is_async then
-            writer.enrol(link)
-        end
     end
     if request.send then
         return request.send(link, request, timeout)

@@ -9,12 +9,13 @@ local host = require('vshard.host')
 ---@field unwrap? fun(values: any): any, any Takes the storage's own results off a routed call's.
 local Future = require('vshard.reload').class('Future')
 
+---A future whose request has yet to be queued.
 ---@param link vshard.Link
 ---@param request vshard.Request
 ---@param cond? vshard.Cond One that several futures of one fiber share: making one is costly.
 ---@return vshard.Future
-function Future.start(link, request, cond)
-    local future = setmetatable({
+function Future.new(link, request, cond)
+    return setmetatable({
         link = link,
         cond = cond or host.cond(),
         outcome = false,
@@ -22,6 +23,14 @@ function Future.start(link, request, cond)
         takes_result = false,
         pushes = {},
     }, Future)
+end
+
+---@param link vshard.Link
+---@param request vshard.Request
+---@param cond? vshard.Cond
+---@return vshard.Future
+function Future.start(link, request, cond)
+    local future = Future.new(link, request, cond)
     link:start(future, request.func, request.args, request.bucket or 0, request.is_write == true)
     return future
 end

@@ -4,6 +4,7 @@
 local Replicaset = require('vshard.cluster.replicaset')
 local host = require('vshard.host')
 local native = require('vshard.native')
+local network = require('vshard.cluster.network')
 local tasks = require('vshard.tasks')
 
 -- The fiber also wakes this often with no news: a fork leaves no thread to send any.
@@ -21,6 +22,7 @@ local SURVEY_GRACE = 10
 ---@class vshard.Cluster
 ---@field config vshard.Config
 ---@field native any
+---@field network table<string, function> How the protocols in Rust reach it.
 ---@field events vshard.ClusterEvents
 ---@field replicasets table<string, vshard.Replicaset>
 ---@field is_stopped? boolean
@@ -44,6 +46,7 @@ function Cluster.new(name, config, events)
         surveys = {},
         swept_at = host.clock(),
     }, Cluster)
+    cluster.network = network({}, cluster)
     cluster:start_following('vshard.news.' .. name)
     return cluster
 end

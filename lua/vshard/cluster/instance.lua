@@ -15,6 +15,7 @@ local REOPEN_PAUSE = 0.05
 ---@field is_taking_over? boolean
 ---@field can_switch? boolean
 ---@field switchover? integer Present while it hands the role of master over.
+---@field successor? string The instance that it has handed that role over to.
 ---@field is_ours? boolean
 ---@field has_reads? boolean It serves sessions, batches, and map-reduce on a replica.
 ---@field is_lagging? boolean
@@ -134,13 +135,21 @@ function Instance:connect()
     return self.link
 end
 
+---@param link vshard.Link
+local function retire(link)
+    if link.lease then
+        link.lease:revoke()
+    end
+    link:retire()
+end
+
 ---Gives a link no more calls. Those in flight go on.
 ---@param link vshard.Link
 ---@param reason string
 function Instance:forget_link(link, reason)
     if self.link == link then
         self.link, self.link_error, self.reopen_at = nil, reason, host.clock() + REOPEN_PAUSE
-        link:retire()
+        retire(link)
         self.replicaset:recheck()
         self.replicaset:refresh()
     end
@@ -160,7 +169,7 @@ function Instance:disconnect()
     local link = self.link
     self.link, self.view = nil, {}
     if link then
-        link:retire()
+        retire(link)
     end
     self:close_net_box()
 end

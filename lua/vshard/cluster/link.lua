@@ -43,7 +43,8 @@ local NO_ARGS = {}
 ---@field kind? vshard.PeerKind What runs at the other end, once a storage has asked.
 ---@field takes_tuples boolean Assumed until it opens: the native link then mends what is queued.
 ---@field is_silent? boolean A probe has gone unanswered.
----@field switchover? integer Once it has enrolled as a writer, the last that it has heard of.
+---@field lease? vshard.Lease
+---@field switchover? integer Once it has asked for a lease, the one that it reports on, or 0.
 ---@field private is_retired boolean
 ---@field private is_flush_due boolean
 ---@field private is_probing boolean
@@ -54,6 +55,9 @@ local NO_ARGS = {}
 ---@field private fibers integer
 ---@field private heard_at number
 local Link = require('vshard.reload').class('Link')
+
+-- Why a direct write was not sent, although the link is open.
+Link.UNLEASED = 'has not confirmed that it is master'
 
 ---@type vshard.Waiter[]
 local idle_waiters = {}
@@ -173,6 +177,9 @@ end
 ---@private
 function Link:write_requests()
     while self.state == 'open' do
+        if self.lease then
+            self.lease:check()
+        end
         local progress = wire.flush(self)
         if progress == BLOCKED then
             self.is_flush_due = true
@@ -288,15 +295,33 @@ function Link:start(waiter, func, args, bucket, is_write)
     end
 end
 
----Marks the direct writes that are in flight now, and says whether there are any.
----@return boolean
-function Link:mark_direct_writes()
+---Takes back the direct writes of which nothing has left.
+function Link:recall_direct_writes()
+    local recalled = {}
+    for slot, waiter in pairs(self.waiters) do
+        local place = waiter and waiter.direct_write and self.native:place_in_queue(slot)
+        if place then
+            table.insert(recalled, { place = place, waiter = waiter })
+        end
+    end
+    table.sort(recalled, function(a, b)
+        return a.place < b.place
+    end)
+    for _, entry in ipairs(recalled) do
+        self:abandon(entry.waiter, true)
+        complete(entry.waiter, 'unsent', Link.UNLEASED)
+    end
+end
+
+---Marks the direct writes that are in flight now.
+---@param number integer Of the switchover that waits for them.
+function Link:mark_direct_writes(number)
+    self.switchover = number
     for _, waiter in pairs(self.waiters) do
         if waiter and waiter.direct_write then
             waiter.direct_write = 'marked'
         end
     end
-    return self:has_marked_writes()
 end
 
 ---@return boolean

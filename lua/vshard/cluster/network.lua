@@ -141,5 +141,18 @@ return function(functions, cluster)
         end
     end
 
+    ---@param id string
+    ---@return string?
+    function functions.known_master(id)
+        local master = cluster.replicasets[id] and cluster.replicasets[id].master
+        return master and master.id
+    end
+
+    ---@param id string
+    ---@return boolean
+    function functions.is_switching(id)
+        return cluster.replicasets[id] ~= nil and cluster.replicasets[id]:is_switching()
+    end
+
     return functions
 end

@@ -1,11 +1,11 @@
 -- One replicaset as this process sees it. It lasts for as long as the config lists its id.
 
 local Instance = require('vshard.cluster.instance')
+local Lease = require('vshard.cluster.lease')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local stats = require('vshard.cluster.stats')
-local writer = require('vshard.cluster.writer')
 
 -- Waiting calls have dead instances tried again at most this often.
 local RECONNECT_PAUSE = 0.05
@@ -31,6 +31,8 @@ local SWITCHOVER_ECHO = 1
 ---@field bucket_count integer Buckets that a router has routes to here.
 ---@field stats vshard.Stats
 ---@field changed vshard.Cond Broadcast on any news of its instances and links.
+---@field first_async_write? vshard.AsyncWrite The ends of the queue of those that wait to be sent.
+---@field last_async_write? vshard.AsyncWrite
 ---@field is_watched boolean
 ---@field is_removed? boolean
 ---@field used_at number
@@ -160,8 +162,15 @@ function Replicaset:follow_switchover()
     for _, instance in pairs(self.instances) do
         if instance.view.switchover then
             self.switching_until = math.huge
-            writer.follow(instance)
         end
+        if instance ~= self.master then
+            Lease.follow(instance)
+        end
+    end
+    -- The whole switchover may have passed between two questions to the old master.
+    local successor = self.last_master and self.instances[self.last_master.view.successor]
+    if successor and not successor.view.trouble then
+        self.switching_until = math.huge
     end
     if self.master then
         self.switching_until = nil

@@ -1,6 +1,7 @@
 -- The replicaset and replica objects that `route` and `routeall` give. They are views of the
 -- cluster's own state, made anew by each `cfg`. No password is among the fields that print.
 
+local Lease = require('vshard.cluster.lease')
 local NetBox = require('vshard.compat.net_box')
 local call = require('vshard.cluster.call')
 local choice = require('vshard.cluster.choice')
@@ -11,7 +12,6 @@ local locate_master = require('vshard.compat.locate_master')
 local parallel = require('vshard.parallel')
 local reload = require('vshard.reload')
 local stats = require('vshard.cluster.stats')
-local writer = require('vshard.cluster.writer')
 
 local SEARCH_TIMEOUT = 5
 
@@ -118,8 +118,8 @@ local function with_shortcut(general, shortcut)
         local link, timeout = replicaset[shortcut], call.plain_timeout(opts)
         if not (link and timeout and type(func) == 'string' and type(args) == 'table') then
             return general(replicaset, object, func, args, opts)
-        elseif is_write and not link.switchover then
-            writer.enrol(link)
+        elseif is_write and not Lease.permits(link) then
+            return general(replicaset, object, func, args, opts)
         end
         local started = host.clock()
         replicaset.used_at = started

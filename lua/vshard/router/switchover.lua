@@ -1,14 +1,11 @@
--- `vshard.router.switchover`. The master does the work: see src/storage/role/switchover.rs.
+-- `vshard.router.switchover`. The protocol is in src/router/switchover.rs.
 
-local call = require('vshard.cluster.call')
-local choice = require('vshard.cluster.choice')
+local driver = require('vshard.driver')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
 
 local USAGE = 'Usage: switchover(replicaset_id[, {to = instance_id, timeout = seconds above 0}])'
--- After the answer, this router gets this long to see the master that it names.
-local NEWS_TIME = 1
 
 ---@param opts any
 ---@return string? to, number timeout
@@ -32,35 +29,6 @@ local function read_options(opts)
     return to, math.min(timeout, host.FOREVER)
 end
 
----@param replicaset vshard.Replicaset
----@param id? string
-local function await_master(replicaset, id)
-    local deadline = host.clock() + NEWS_TIME
-    repeat
-        local master = replicaset.master
-    until not id or master and master.id == id or not replicaset:wait(deadline)
-end
-
----@param replicaset vshard.Replicaset
----@param to? string
----@param timeout number
----@return string? master, any cause
-local function ask_master(replicaset, to, timeout)
-    local deadline = host.clock() + timeout
-    local obstacle = replicaset.cluster.config.native:switchover_obstacle(replicaset.id)
-    if obstacle or replicaset:is_switching() then
-        return nil, obstacle or 'another switchover is under way'
-    end
-    local link, err = choice.link_to(replicaset, nil, deadline)
-    if not link then
-        return nil, err
-    elseif not link.instance.view.can_switch then
-        return nil, ('%s cannot hand over: %s'):format(link.instance.id, native.LACKS_SWITCHOVER)
-    end
-    local args = { 'switchover', to or host.NULL, deadline - host.clock() }
-    return call.finish(call.start(link, call.SERVICE, args), deadline + native.SWITCHOVER_GRACE)
-end
-
 ---@param router vshard.Router
 ---@param replicaset_id string
 ---@param opts? { to: string?, timeout: number? }
@@ -74,14 +42,10 @@ return function(router, replicaset_id, opts)
     if not replicaset then
         return nil, errors.new('NO_SUCH_REPLICASET', replicaset_id)
     end
-    local master, err = ask_master(replicaset, to, timeout)
-    if master then
-        await_master(replicaset, master)
-        return true
-    elseif errors.name_of(err) == 'SWITCHOVER_FAILED' then
-        await_master(replicaset, host.lower(err.master))
+    local network, config = router.cluster.network, router.cluster.config.native
+    local _, err = driver.finish(native.switch_over(network, config, replicaset.id, to, timeout))
+    if err then
         return nil, err
     end
-    local known = replicaset.master and replicaset.master.id
-    return nil, errors.new('SWITCHOVER_FAILED', replicaset.id, known, errors.describe(err))
+    return true
 end

@@ -3,6 +3,7 @@
 
 mod host;
 pub(super) mod network;
+mod switchover;
 pub(super) mod tasks;
 
 use std::collections::HashMap;
@@ -235,8 +236,6 @@ pub fn export(exports: &Exports) -> Result<()> {
     if cfg!(feature = "luajit") {
         export_storage(exports)?;
     }
-    exports.table.set("SWITCHOVER_TIMEOUT", storage::switchover::DEFAULT_TIMEOUT)?;
-    exports.table.set("SWITCHOVER_GRACE", storage::switchover::GRACE)?;
-    exports.table.set("LACKS_SWITCHOVER", storage::switchover::LACKS_FEATURE)?;
+    switchover::export(exports)?;
     exports.function("bootstrap", start_bootstrap)
 }

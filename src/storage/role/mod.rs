@@ -70,6 +70,7 @@ impl<H: Host> Storage<H> {
         let role = &self.role;
         if role.is_master.replace(is_master) != is_master {
             role.is_caught_up.set(false);
+            role.switchover.successor.take();
             role.reign.update(|Reign(number)| Reign(number + 1));
             self.drop_work();
             self.end_serving();
@@ -136,6 +137,7 @@ impl<H: Host> Storage<H> {
             is_taking_over: Some(is_taking_over),
             switchover: (switchover.phase.get() >= Phase::Announced)
                 .then(|| switchover.number.get()),
+            successor: switchover.successor.borrow().clone(),
         };
         let is_wanted = options.is_some_and(|options| options.extended);
         Brief { is_master: says_master, extended: is_wanted.then_some(extended) }

@@ -2,7 +2,7 @@
 //! half done. Until the target may have been told, any failure rolls back. From then on this
 //! instance stays read-only until it knows the outcome: two masters are worse than none.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use futures_util::future::join_all;
 
@@ -18,6 +18,8 @@ use crate::storage::{Error, Origin, Result, Storage, Vclock};
 pub const DEFAULT_TIMEOUT: Time = 5.0;
 /// A switchover may answer this long after its timeout: the last step is never cut short.
 pub const GRACE: Time = 4.0;
+/// A router that has said nothing for this long is taken to be frozen, or cut off.
+pub const WRITER_SILENCE: Time = 1.0;
 pub const LACKS_FEATURE: &str = "it runs a release that has no switchover";
 
 /// Before writes pause, the target has this long to answer and then to be near, and transfers
@@ -44,6 +46,8 @@ pub struct Switchover {
     pub(super) phase: Cell<Phase>,
     /// Tells one attempt from the next.
     pub(super) number: Cell<u64>,
+    /// Whom this instance has handed over to, unless it has been master since.
+    pub(super) successor: RefCell<Option<InstanceId>>,
 }
 
 struct Target<L> {
@@ -119,6 +123,7 @@ impl<H: Host> Storage<H> {
             Error::plain(format!("{}. {advice}, or try again", self.host.describe(&error)))
         })?;
         self.host.log(Level::Info, "instance %s has taken over as master", &[&target.id]);
+        self.role.switchover.successor.replace((!self.is_master()).then(|| target.id.clone()));
         Ok(target.id)
     }
 

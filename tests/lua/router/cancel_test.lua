@@ -13,7 +13,7 @@ t.test("a cancelled caller's request is withdrawn if it has not left", function(
         local fiber, router, opts = require('fiber'), vshard.router, { timeout = 60 }
         local replicaset, session = router.route(1), router.session()
         -- More than the socket's buffers take, so whatever follows stays in the router.
-        replicaset:callrw('tonumber', { ('x'):rep(64 * 2 ^ 20) }, { is_async = true })
+        replicaset:callro('tonumber', { ('x'):rep(64 * 2 ^ 20) }, { is_async = true })
         local callers = {
             fiber.new(router.callrw, 1, 'app.put', { 1, 1 }, opts),
             fiber.new(router.callbro, 1, 'app.put', { 2, 1 }, opts),

@@ -203,6 +203,18 @@ return {
         { SWITCHOVER, '<<self.await_calls(deadline).await>>', 'true' },
     },
     {
+        name = 'A router reports that its direct writes have ended while they run',
+        {
+            'router/switchover.rs',
+            'while writes.heard_of() == number && <<writes.has_marked()>>',
+            'false',
+        },
+    },
+    {
+        name = 'A switchover does not wait for the leases of routers',
+        { SWITCHOVER, '<<self.await_writers(deadline).await>>', 'true' },
+    },
+    {
         name = 'A switchover does not wait for the target to have everything',
         { SWITCHOVER, '<<self.await_target(target, deadline).await>>', 'Ok(())' },
     },
