@@ -120,7 +120,8 @@ t.test('holes that deleted rows have left are no room for larger rows', function
     local bucket, own = fixtures.buckets_of(cluster.a1)[1], fixtures.buckets_of(cluster.b1)[1]
     fixtures.fill(cluster.a1, { [bucket] = 10 * MIB }, 3 * ROW)
     t.throws('Failed to allocate', fixtures.fill, cluster.b1, { [own] = SMALL }, ROW)
-    cluster.b1:exec(function()
+    local items = cluster.b1:exec(function()
+        box.rollback() -- The transaction that met the limit is still open.
         for _, row in box.space.kv:pairs() do
             if row.id % 3 ~= 0 then
                 box.space.kv:delete(row.id)
@@ -128,7 +129,9 @@ t.test('holes that deleted rows have left are no room for larger rows', function
         end
         collectgarbage()
         collectgarbage()
+        return box.slab.info()
     end)
+    t.ok(items.items_used < items.items_size / 2, items)
     check_no_room(cluster, bucket)
 end)
 
