@@ -10,7 +10,7 @@ use crate::config::{Config, InstanceId, ReplicasetId};
 use crate::storage::host::{FOREVER, Link, Network, Time};
 use crate::storage::peers::Peers;
 use crate::storage::switchover::{GRACE, LACKS_FEATURE, WRITER_SILENCE, obstacle};
-use crate::storage::wait::Wait;
+use crate::storage::wait::{Finally, Wait};
 use crate::storage::wire::{Extended, Info, InfoOptions, Switchover, WriterReport};
 use crate::storage::{Code, Error, Origin, Result};
 
@@ -113,9 +113,10 @@ pub async fn keep_lease<N: Network>(
     lease: &impl Lease,
     writes: &impl Writes,
 ) {
-    let was_refused = renew(network, link, lease).await;
-    let is_first_to_know = was_refused && !lease.is_revoked();
-    lease.revoke();
+    let is_first_to_know = {
+        let _end = Finally(|| lease.revoke());
+        renew(network, link, lease).await && !lease.is_revoked()
+    };
     // The master search may be slow to tell of the switchover, or never tell.
     if is_first_to_know
         && let Ok(role) = ask_role(network, link, network.after(WRITER_SILENCE)).await

@@ -44,7 +44,12 @@ function Lease.permits(link)
     end
     local now = exact_clock()
     self.used_at = now
-    return now < self.valid_until
+    if now < self.valid_until then
+        return true
+    end
+    -- Earlier writes that are taken back must come before this one.
+    self:check()
+    return false
 end
 
 ---Asks for the link's lease, if it leads to a master that gives one. Does not yield.

@@ -5,7 +5,6 @@ local errors = require('vshard.error')
 local host = require('vshard.host')
 local log = require('vshard.log')
 local native = require('vshard.native')
-local network = require('vshard.cluster.network')
 
 local DEFAULT_TIMEOUT = 10
 
@@ -18,7 +17,7 @@ return function(router, opts)
     if type(timeout) ~= 'number' then
         error('Usage: vshard.router.bootstrap({timeout = seconds, if_not_bootstrapped = flag})', 0)
     end
-    local functions, objection = network({}, router.cluster), router.findings.miscount or nil
+    local functions, objection = router.cluster.network, router.findings.miscount or nil
     local plan, err =
         driver.finish(native.bootstrap(functions, router.config.native, timeout, objection))
     if opts.if_not_bootstrapped == true and errors.name_of(err) == 'NON_EMPTY' then
