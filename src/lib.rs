@@ -2,6 +2,7 @@
 //!
 //! Imports point one way: `bindings` -> `runtime` -> the rest. The rest is pure: it has no
 //! clock, no I/O and no Lua, so tests and the simulator run the code that production runs.
+//! `xlog` reads files, and only `bindings` uses it.
 
 pub mod bucket;
 pub mod config;
@@ -14,6 +15,7 @@ pub mod runtime;
 pub mod status;
 pub mod storage;
 pub mod text;
+pub mod xlog;
 
 #[cfg(feature = "bindings")]
 mod bindings;

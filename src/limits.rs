@@ -46,6 +46,9 @@ pub const BATCH_ROWS: u64 = 4000;
 /// A batch's buckets times its rows: how many writes it holds up, times for how long.
 pub const BATCH_COST: u64 = 4 * BATCH_ROWS;
 
-/// Changed keys that a live copy has yet to send, and their bytes. Its source holds them in memory.
+/// Keys from the log that a transfer has yet to look up, and their bytes. It holds them in memory.
 pub const CHANGED_KEYS: usize = 1_000_000;
 pub const CHANGED_KEY_BYTES: usize = 64 * MIB;
+
+/// The file of late writes, so that a job which never stops cannot fill the disk.
+pub const LATE_WRITE_BYTES: usize = 64 * MIB;

@@ -34,6 +34,7 @@ local ADVICE = {
         IDLE_REFERENCE = 'Have that client drop it or disconnect, or wait for its end',
         INSTANCES_DIVERGED = STATUS,
         INVALID_REBALANCING = 'If this lasts, look for a second rebalancer with `vshard status`',
+        LATE_WRITES = 'Read vshard.storage.late_writes(), apply what matters, and remove the file',
         LOW_REDUNDANCY = DOWNSTREAM,
         MISSING_MASTER = 'Give master = true to one instance, in every config',
         OUT_OF_SYNC = LAG,

@@ -93,6 +93,9 @@ local KINDS = {
         'The write has run, but the session may not see it: the master gave no position: {1}' },
     [1039] = { 'IDLE_REFERENCE', 'reason',
         'An unused map-reduce reference holds up transfers and switchovers: {1}' },
+    [1040] = { 'LATE_WRITES', 'saved path unsaved',
+        'Code that takes no bucket reference wrote to buckets that had left: '
+        .. '{1} rows are saved in {2}, and {3} did not fit' },
 }
 
 local errors = {}

@@ -23,6 +23,8 @@ type Tuple = *mut c_void;
 type Iterator = *mut c_void;
 type Bytes = *const u8;
 const ITERATOR_EQ: c_int = 0;
+/// Deleted rows are returned, so one call deletes no more once it has this many bytes of them.
+const DELETED_BYTES: usize = 1 << 20;
 
 /// Looked up when first needed, since the library also loads where there is no Tarantool.
 struct BoxApi {
@@ -36,6 +38,8 @@ struct BoxApi {
     new_tuple: unsafe extern "C" fn(*mut c_void, Bytes, Bytes) -> Tuple,
     get: unsafe extern "C" fn(u32, u32, Bytes, Bytes, *mut Tuple) -> c_int,
     insert: unsafe extern "C" fn(u32, Bytes, Bytes, *mut Tuple) -> c_int,
+    replace: unsafe extern "C" fn(u32, Bytes, Bytes, *mut Tuple) -> c_int,
+    push: unsafe extern "C-unwind" fn(*mut lua_State, Tuple),
     delete: unsafe extern "C" fn(u32, u32, Bytes, Bytes, *mut Tuple) -> c_int,
     /// `box_region_used` and `box_region_truncate`. Versions without them clear the fiber's
     /// scratch memory when a transaction ends.
@@ -65,6 +69,8 @@ static BOX: LazyLock<Option<BoxApi>> = LazyLock::new(|| unsafe {
         new_tuple: symbol(c"box_tuple_new")?,
         get: symbol(c"box_index_get")?,
         insert: symbol(c"box_insert")?,
+        replace: symbol(c"box_replace")?,
+        push: symbol(c"luaT_pushtuple")?,
         delete: symbol(c"box_delete")?,
         region: symbol(c"box_region_used").zip(symbol(c"box_region_truncate")),
     })
@@ -155,10 +161,10 @@ impl BoxApi {
     }
 
     /// The tuple holds until the next call into `box`.
-    fn find(&self, space: u32, key: Array) -> Outcome<Option<Tuple>> {
+    fn find(&self, space: u32, index: u32, key: Array) -> Outcome<Option<Tuple>> {
         let ((start, end), mut stored) = (key.ends(), null_mut());
         // SAFETY: the key is one whole array.
-        succeeded(unsafe { (self.get)(space, 0, start, end, &mut stored) } == 0)?;
+        succeeded(unsafe { (self.get)(space, index, start, end, &mut stored) } == 0)?;
         Ok((!stored.is_null()).then_some(stored))
     }
 
@@ -234,6 +240,8 @@ enum Answer {
     Number(u32),
     Large(u64),
     Bytes(Vec<u8>),
+    /// It must be live until it is pushed, so nothing calls into `box` in between.
+    Tuple(&'static BoxApi, Tuple),
 }
 
 /// The arguments of one call.
@@ -243,6 +251,16 @@ impl Args {
     fn number(&self, position: c_int) -> u32 {
         // SAFETY: reading a slot of the running function's stack.
         unsafe { ffi::lua_tonumber(self.0, position) as u32 }
+    }
+
+    /// A string from the offset that the next argument gives.
+    fn rest(&self, position: c_int) -> &[u8] {
+        self.bytes(position).get(self.number(position + 1) as usize..).unwrap_or_default()
+    }
+
+    /// Where `rest`, the end of a string, begins in it.
+    fn offset(&self, position: c_int, rest: &[u8]) -> Answer {
+        Answer::Large((self.bytes(position).len() - rest.len()) as u64)
     }
 
     fn bytes(&self, position: c_int) -> &[u8] {
@@ -273,6 +291,7 @@ unsafe fn answer(state: *mut lua_State, body: Body) -> c_int {
                 Answer::Nil => ffi::lua_pushnil(state),
                 Answer::Number(number) => ffi::lua_pushnumber(state, (*number).into()),
                 Answer::Large(number) => ffi::lua_pushnumber(state, *number as f64),
+                Answer::Tuple(api, tuple) => (api.push)(state, *tuple),
                 Answer::Bytes(bytes) => {
                     ffi::lua_pushlstring(state, bytes.as_ptr().cast::<c_char>(), bytes.len());
                 }
@@ -343,55 +362,77 @@ fn weigh(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
     })
 }
 
-/// `(space, rows) -> how many went in[, the fate of the next, that row]`, inside the caller's
-/// transaction. A fate is "refused", "dropped" or "changed".
+/// Stores one row. Returns its fate unless it went in as it is: "refused", "dropped" or "changed".
+fn store(
+    api: &BoxApi,
+    request: unsafe extern "C" fn(u32, Bytes, Bytes, *mut Tuple) -> c_int,
+    (space, row): (u32, Array),
+    scratch: &mut Vec<u8>,
+) -> Outcome<Option<&'static str>> {
+    let ((start, end), mut stored) = (row.ends(), null_mut());
+    // SAFETY: the row is one whole array, and what was stored holds until the next call.
+    Ok(unsafe {
+        if request(space, start, end, &mut stored) != 0 {
+            Some("refused")
+        } else if stored.is_null() {
+            Some("dropped")
+        } else {
+            (!api.is_row(stored, row, scratch)?).then_some("changed")
+        }
+    })
+}
+
+/// `(space, rows, offset) -> how many went in[, the fate of the next, that row, the offset after
+/// it]`, inside the caller's transaction.
 fn insert(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
-    let (space, mut rest, mut rows, mut scratch) = (args.number(1), args.bytes(2), 0, Vec::new());
+    let (space, mut rest, mut rows, mut scratch) = (args.number(1), args.rest(2), 0, Vec::new());
     while !rest.is_empty() {
         let row = Array::take(&mut rest)?;
-        let ((start, end), mut stored) = (row.ends(), null_mut());
-        // SAFETY: the row is one whole array, and what was stored holds until the next call.
-        let fate = unsafe {
-            if (api.insert)(space, start, end, &mut stored) != 0 {
-                "refused"
-            } else if stored.is_null() {
-                "dropped"
-            } else if !api.is_row(stored, row, &mut scratch)? {
-                "changed"
-            } else {
-                rows += 1;
-                continue;
-            }
-        };
-        let (fate, row) = (Answer::Bytes(fate.into()), Answer::Bytes(row.0.to_vec()));
-        return Ok(vec![Answer::Number(rows), fate, row]);
+        if let Some(fate) = store(api, api.insert, (space, row), &mut scratch)? {
+            let (fate, row) = (Answer::Bytes(fate.into()), Answer::Bytes(row.0.to_vec()));
+            return Ok(vec![Answer::Number(rows), fate, row, args.offset(2, rest)]);
+        }
+        rows += 1;
     }
     Ok(vec![Answer::Number(rows)])
 }
 
-/// `(space, index, key, most rows) -> how many were deleted`, inside the caller's transaction.
+/// `(space, row) -> 1, or 0 and its fate`, inside the caller's transaction.
+fn replace(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    let row = (args.number(1), Array::take(&mut args.bytes(2))?);
+    Ok(match store(api, api.replace, row, &mut Vec::new())? {
+        Some(fate) => vec![Answer::Number(0), Answer::Bytes(fate.into())],
+        None => vec![Answer::Number(1)],
+    })
+}
+
+/// `(space, index, key, most rows) -> how many were deleted, their keys, those rows`, inside the
+/// caller's transaction.
 fn delete(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
-    let (space, most_rows) = (args.number(1), args.number(4));
-    let (mut cursor, mut keys, mut rows) = (Cursor::open(api, args)?, Vec::new(), 0);
-    while rows < most_rows {
+    let (space, most_rows, mut cursor) = (args.number(1), args.number(4), Cursor::open(api, args)?);
+    let (mut count, mut keys, mut rows) = (0, Vec::new(), Vec::new());
+    while count < most_rows && rows.len() < DELETED_BYTES {
         let Some(tuple) = cursor.next()? else { break };
         // SAFETY: the tuple has just been read from that space.
-        unsafe { api.append_key(tuple, space, &mut keys)? };
-        rows += 1;
+        unsafe {
+            api.append_key(tuple, space, &mut keys)?;
+            api.append_row(tuple, &mut rows)?;
+        }
+        count += 1;
     }
     drop(cursor);
     let mut rest = &keys[..];
     while !rest.is_empty() {
         api.delete_key(space, Array::take(&mut rest)?)?;
     }
-    Ok(vec![Answer::Number(rows)])
+    Ok(vec![Answer::Number(count), Answer::Bytes(keys), Answer::Bytes(rows)])
 }
 
-/// `(space, rows) -> how many were deleted`, inside the caller's transaction. It deletes
-/// only the rows that the space still holds exactly so.
+/// `(space, rows) -> how many were deleted, their keys, those rows`, inside the caller's
+/// transaction. It deletes only the rows that the space still holds exactly so.
 fn delete_rows(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
-    let (space, mut rest, mut rows) = (args.number(1), args.bytes(2), 0);
-    let (mut key, mut scratch) = (Vec::new(), Vec::new());
+    let (space, mut rest, mut key, mut scratch) = (args.number(1), args.bytes(2), vec![], vec![]);
+    let (mut count, mut keys, mut rows) = (0, Vec::new(), Vec::new());
     while !rest.is_empty() {
         let row = Array::take(&mut rest)?;
         key.clear();
@@ -399,43 +440,36 @@ fn delete_rows(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
         // used before the next call that could free it.
         let is_there = unsafe {
             api.append_key_of(row, space, &mut key)?;
-            let stored = api.find(space, Array(&key))?;
+            let stored = api.find(space, 0, Array(&key))?;
             stored.map_or(Ok(false), |stored| api.is_row(stored, row, &mut scratch))?
         };
         if is_there {
             api.delete_key(space, Array(&key))?;
-            rows += 1;
+            keys.extend_from_slice(&key);
+            rows.extend_from_slice(row.0);
+            count += 1;
         }
     }
-    Ok(vec![Answer::Number(rows)])
+    Ok(vec![Answer::Number(count), Answer::Bytes(keys), Answer::Bytes(rows)])
 }
 
-/// `(space, rows) -> their primary keys`
-fn keys(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
-    let (space, mut rest, mut keys) = (args.number(1), args.bytes(2), Vec::new());
-    while !rest.is_empty() {
-        // SAFETY: the rows were read from this space under its present schema.
-        unsafe { api.append_key_of(Array::take(&mut rest)?, space, &mut keys)? };
-    }
-    Ok(vec![Answer::Bytes(keys)])
-}
-
-/// `(space, keys, offset) -> the next offset[, the row with the key at this one]`. A row whose key
-/// is equal but spelt otherwise, as under a collation, is left to that spelling.
+/// `(space, index, keys, offset) -> the next offset[, the tuple with the key at this one]`
 fn get(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
-    let (space, keys) = (args.number(1), args.bytes(2));
-    let mut rest = keys.get(args.number(3) as usize..).unwrap_or_default();
-    let (key, mut spelling, mut row) = (Array::take(&mut rest)?, Vec::new(), Vec::new());
-    let mut answers = vec![Answer::Large((keys.len() - rest.len()) as u64)];
-    if let Some(tuple) = api.find(space, key)? {
-        // SAFETY: the tuple has just been read from that space.
-        unsafe {
-            api.append_row(tuple, &mut row)?;
-            api.append_key(tuple, space, &mut spelling)?;
-        }
-        answers.extend((spelling == key.0).then_some(Answer::Bytes(row)));
-    }
-    Ok(answers)
+    let mut rest = args.rest(3);
+    let found = api.find(args.number(1), args.number(2), Array::take(&mut rest)?)?;
+    let found = found.map(|tuple| Answer::Tuple(api, tuple));
+    Ok([args.offset(3, rest)].into_iter().chain(found).collect())
+}
+
+/// `(rows, offset) -> the next offset, the row at this one as a tuple`. Lua's own decoder does not
+/// take every row.
+fn tuple(api: &'static BoxApi, args: &Args) -> Outcome<Vec<Answer>> {
+    let mut rest = args.rest(1);
+    let (start, end) = Array::take(&mut rest)?.ends();
+    // SAFETY: the row is one whole array.
+    let tuple = unsafe { (api.new_tuple)((api.default_format)(), start, end) };
+    succeeded(!tuple.is_null())?;
+    Ok(vec![args.offset(1, rest), Answer::Tuple(api, tuple)])
 }
 
 pub fn export(exports: &Exports) -> mlua::Result<()> {
@@ -450,6 +484,6 @@ pub fn export(exports: &Exports) -> mlua::Result<()> {
             table.set(stringify!($name), unsafe { exports.lua.create_c_function(function)? })?;
         })*};
     }
-    bare!(open, close, read, skip, weigh, insert, delete, delete_rows, keys, get);
+    bare!(open, close, read, skip, weigh, insert, replace, delete, delete_rows, get, tuple);
     exports.table.set("rows", table)
 }

@@ -54,6 +54,11 @@ pub fn value<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(&start[..start.len() - input.len()])
 }
 
+/// The values that `input` holds one after another.
+pub fn values(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || value(&mut input))
+}
+
 /// What follows the header of the tuple extension that `input` begins with: a format's id, and
 /// then the row.
 pub fn tuple_payload(mut input: &[u8]) -> Option<&[u8]> {

@@ -44,6 +44,7 @@ names! {
     RebalancingBlocked,
     DrainBlocked,
     BucketGcError,
+    LateWrites,
     // Those of an audit come last.
     DoubledBuckets,
     LostBuckets,

@@ -86,6 +86,7 @@ pub fn assess(scene: &Scene, intent: Option<&Intent>, alerts: &mut Vec<Alert>) -
     alerts.extend(ahead);
     alerts.extend(scene.shards.iter().filter_map(collector_problem));
     alerts.extend(scene.members().filter_map(idle_reference));
+    alerts.extend(scene.shards.iter().flat_map(late_writes));
     if left > 0 {
         obstacles.extend(absent_rebalancer(scene, &placement, &runners, left));
         obstacles.extend(waits(scene, &moves));
@@ -301,6 +302,23 @@ fn collector_problem(shard: &Shard) -> Option<Alert> {
     let advice = "Mend the cause; the collector tries again by itself. \
                   Until then those buckets cannot come back to this replicaset.";
     Some(Alert::new(Name::BucketGcError, message, advice).at(shard.id).about([master.id]))
+}
+
+fn late_writes<'a>(shard: &'a Shard) -> impl Iterator<Item = Alert> + 'a {
+    shard.members.iter().filter_map(|member| {
+        let late = member.report()?.late_writes.as_ref()?;
+        let (saved, path) = (counted(late.saved, "row"), excerpt(&late.path, 400));
+        let mut message = format!(
+            "code that takes no bucket reference wrote to buckets that had left {}: {saved} saved in {path}",
+            member.label
+        );
+        if late.unsaved > 0 {
+            message += &format!(", and {} more did not fit", late.unsaved);
+        }
+        let advice = "Read vshard.storage.late_writes() there, apply what matters through a router, \
+                      and remove the file.";
+        Some(Alert::new(Name::LateWrites, message, advice).at(shard.id).about([member.id]))
+    })
 }
 
 /// What no amount of rebalancing takes off a replicaset of weight 0.

@@ -65,6 +65,16 @@ pub struct Report {
     /// An unused map-reduce reference that a transfer or a switchover has waited for.
     pub idle_reference: Option<String>,
     pub large_transfers: Vec<LargeTransfer>,
+    pub late_writes: Option<LateWrites>,
+}
+
+/// Rows that were written to buckets after they had left, and the file that has them.
+#[derive(Clone, Debug, Deserialize)]
+pub struct LateWrites {
+    pub saved: u64,
+    /// Those for which the file had no room.
+    pub unsaved: u64,
+    pub path: String,
 }
 
 /// An instance's place in replication, and whether it took writes at that moment.

@@ -68,6 +68,6 @@ impl<H: Host> Storage<H> {
         let reason = "its status changed while its rows were deleted";
         let check =
             || (self.status(id) == status).then_some(()).ok_or(refusal!(WrongBucket, id, reason));
-        self.erase(id, &Pacer::default(), check).await
+        self.erase(id, &Pacer::default(), false, check).await
     }
 }

@@ -6,6 +6,7 @@
 
 use std::fmt::Display;
 use std::pin::Pin;
+use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -44,6 +45,9 @@ pub trait Link: Clone + 'static {
     fn label(&self) -> String;
     fn kind(&self) -> Option<Kind>;
     fn set_kind(&self, kind: Kind);
+    fn is_ours(&self) -> bool {
+        self.kind() == Some(Kind::Ours)
+    }
     /// Starts a ping, and says whether an earlier one went unanswered.
     fn probe(&self) -> bool;
     /// The request is queued at once. Dropping the future withdraws it, if it has not left.
@@ -103,6 +107,92 @@ pub struct Chunk {
     pub rows: Rows,
     /// Every earlier chunk must be stored before this one is sent.
     pub must_follow: bool,
+    /// The rows may be as they were at any moment since their reader was opened.
+    pub may_be_stale: bool,
+}
+
+/// A sharded space.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Space {
+    pub name: String,
+    pub is_logged: bool,
+    /// Reads do not show a write until it is committed, which may be long after it was logged.
+    pub hides_writes: bool,
+}
+
+/// A unique index of a sharded space.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Index {
+    pub space: String,
+    /// Absent for the primary one.
+    #[serde(default)]
+    pub name: Option<String>,
+}
+
+impl Index {
+    pub fn primary(space: &str) -> Self {
+        Self { space: space.to_owned(), name: None }
+    }
+}
+
+/// A MessagePack array. Two that differ may still be equal to an index, as under a collation.
+pub type Key = Vec<u8>;
+
+/// Keys of rows, in any bucket, that the application has written or tried to.
+#[derive(Clone, Debug)]
+pub struct Keys {
+    pub index: Index,
+    pub keys: Vec<Key>,
+    pub is_delete: bool,
+    /// Users' triggers wrote them, in a transaction of the protocols.
+    pub is_side_effect: bool,
+}
+
+impl Keys {
+    pub fn of(index: Index, keys: Vec<Key>) -> Self {
+        Self { index, keys, is_delete: false, is_side_effect: false }
+    }
+}
+
+/// What the log tells.
+#[derive(Clone, Debug)]
+pub enum Logged {
+    Keys(Rc<Keys>),
+    /// A record of `_bucket` got that status.
+    Record {
+        id: BucketId,
+        status: Status,
+    },
+    /// Rows may have changed whose keys cannot be told, for that reason.
+    Unknown(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub bucket: BucketId,
+    pub row: Rows,
+}
+
+/// Rows that were written to a bucket after it was given away.
+#[derive(Clone, Debug, Serialize)]
+pub struct LateRows {
+    pub space: String,
+    pub bucket: BucketId,
+    pub count: usize,
+    pub rows: Rows,
+    /// They were deleted, and these are the new owner's.
+    pub is_deleted: bool,
+}
+
+impl LateRows {
+    pub fn changed(space: &str, bucket: BucketId, rows: Rows) -> Self {
+        let count = crate::iproto::scan::values(&rows).count();
+        Self { space: space.to_owned(), bucket, count, rows, is_deleted: false }
+    }
+
+    pub fn deleted(space: &str, bucket: BucketId, rows: Rows) -> Self {
+        Self { is_deleted: true, ..Self::changed(space, bucket, rows) }
+    }
 }
 
 /// What is wanted of a bucket's size.
@@ -157,15 +247,15 @@ pub enum Candidacy {
 }
 
 #[allow(async_fn_in_trait)]
-pub trait Host: Network {
+pub trait Host: Network + Clone {
     /// Dropping one of these closes it.
     type Reader;
     type Eraser;
-    type Watcher: 'static;
+    type Log: 'static;
 
     /// A bucket with no more rows than this is locked while it is copied.
     const SMALL_ROWS: u64 = 2000;
-    /// The limit of a live copy's backlog.
+    /// The limit of the keys that a follower of the log holds.
     const MOST_CHANGED_KEYS: usize = crate::limits::CHANGED_KEYS;
 
     /// Runs a task in a fiber of its own, from the next yield on.
@@ -175,6 +265,9 @@ pub trait Host: Network {
     fn publish(&self, standing: Standing);
     /// These buckets, and no others, take no calls whatever their records say.
     fn withhold(&self, ids: &[BucketId]);
+    /// The rows of these buckets, and of no others, refuse the writes of clients and of code that
+    /// holds a reference.
+    fn fence(&self, ids: &[BucketId]);
 
     /// The master of a replicaset as far as it is known. Asking starts the search for it.
     fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId>;
@@ -196,36 +289,60 @@ pub trait Host: Network {
     async fn commit(&self, changes: Vec<Change>) -> Result;
     async fn ensure_schema(&self) -> Result;
 
-    /// The names of the sharded spaces.
-    fn spaces(&self) -> Vec<String>;
+    /// The sharded spaces, each after those that it refers to.
+    fn spaces(&self) -> Vec<Space>;
     /// Fails unless rows can be moved here, those of the named spaces among them.
     fn check_spaces(&self, names: &[String]) -> Result;
     /// The rows of each bucket in turn, counted until their total passes `most`.
     async fn size(&self, ids: &[BucketId], most: u64) -> Result<Vec<u64>>;
-    async fn count_rows(&self, space: &str, id: BucketId) -> Result<u64>;
-    async fn open_rows(&self, ids: &[BucketId]) -> Result<Self::Reader>;
+    /// Reads the named spaces, or all.
+    async fn open_rows(&self, ids: &[BucketId], spaces: Option<&[String]>) -> Result<Self::Reader>;
+    /// Like `find_rows`, it may show what is not committed, and then has not yielded since.
     async fn read_rows(&self, reader: &mut Self::Reader) -> Result<Option<Chunk>>;
-    /// Inserts rows in one transaction, and counts them.
-    async fn store_rows(&self, space: &str, id: BucketId, rows: &Rows) -> Result<u32>;
+    /// For each of the first few keys, its row if that is in one of the buckets.
+    async fn find_rows(
+        &self,
+        index: &Index,
+        ids: &[BucketId],
+        keys: &Rows,
+    ) -> Result<Vec<Option<Found>>>;
+    /// Stores rows in one transaction, and counts them. A row of the `replaceable` buckets gives
+    /// way: to one with its primary key, or by a deletion that the log tells as a side effect.
+    async fn store_rows(
+        &self,
+        space: &str,
+        id: BucketId,
+        rows: &Rows,
+        replaceable: &[BucketId],
+    ) -> Result<u32>;
+    /// Deletes the buckets' rows that have those keys, and counts them.
+    async fn erase_keys(&self, index: &Index, ids: &[BucketId], keys: &Rows) -> Result<u32>;
     async fn open_eraser(&self, id: BucketId) -> Result<Self::Eraser>;
-    /// Deletes some rows in one transaction. True once none is left.
-    async fn erase_rows(&self, eraser: &mut Self::Eraser) -> Result<bool>;
-
-    /// Has `note_row` told of each statement on the bucket's rows from now on, and
-    /// `end_transaction` of its end. `None` if a space's rows cannot be replaced one by one.
-    fn watch(&self, id: BucketId) -> Option<Self::Watcher>;
-    /// The same, whatever the spaces are like.
-    fn watch_writes(&self, id: BucketId) -> Self::Watcher;
-    /// Some transaction, on any space, has written what is not visible yet.
+    /// Deletes some rows in one transaction. Returns them, and whether none is left.
+    async fn erase_rows(&self, eraser: &mut Self::Eraser) -> Result<(Option<Chunk>, bool)>;
+    /// Keeps rows where an operator finds them, or counts them if there is no more room.
+    async fn save_late_rows(&self, rows: Vec<LateRows>) -> Result;
+    /// Whether rows can be stored in any order, and read while they change.
+    fn takes_single_rows(&self) -> bool;
+    /// Some transaction of the application, on any space, has written what is not visible yet.
     fn has_open_transactions(&self) -> bool;
-    /// Changes when a space is created, altered, truncated or dropped.
+    /// Changes when a sharded space is created, altered, truncated or dropped.
     fn schema_mark(&self) -> u64;
-    /// The primary keys of rows that were read under the present schema, one after another.
-    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Rows>;
-    /// A chunk of the bucket's rows that have the first few keys, and how many keys those were.
-    async fn read_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result<(usize, Chunk)>;
-    /// Deletes the bucket's rows that have those keys, in one transaction.
-    async fn erase_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result;
+    /// The primary key of each row.
+    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Vec<Key>>;
+
+    /// How many changes the log has.
+    fn log_position(&self) -> u64;
+    /// The log from its end on, and that position. `None` if this instance keeps none. The
+    /// protocols' own writes to rows are left out of it.
+    async fn open_log(&self) -> Result<Option<(u64, Self::Log)>>;
+    /// The log from the beginning of its newest few files on, with nothing left out.
+    fn open_old_log(&self, files: usize) -> Result<Option<Self::Log>>;
+    /// The next few entries, and the position after them. It fails rather than skip a change.
+    fn read_log(&self, log: &mut Self::Log) -> Result<(u64, Vec<Logged>)>;
+    /// Returns once all that was on its way to the log or to a quorum at the call has been
+    /// committed. Fails if any of it is rolled back.
+    async fn await_commits(&self) -> Result;
 
     /// The first few readable buckets with a higher id than `after`, in order.
     fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId>;

@@ -9,6 +9,7 @@ mod by_hand;
 mod condition;
 mod error;
 pub mod host;
+mod journal;
 pub mod peers;
 mod place;
 mod reads;
@@ -36,7 +37,7 @@ pub use role::{Succession, switchover};
 use host::{Session, Time};
 use service::Service;
 
-pub struct Storage<H> {
+pub struct Storage<H: Host> {
     pub host: H,
     this: Weak<Self>,
     place: RefCell<Rc<Place>>,
@@ -53,7 +54,9 @@ pub struct Storage<H> {
     witnesses: reads::witnesses::Witnesses,
     reads: reads::session::Reads,
     outgoing: transfer::Outgoing,
-    intakes: transfer::Intakes,
+    journal: Rc<journal::Journal<H>>,
+    late_writes: recovery::late::LateWrites<H>,
+    intakes: transfer::Intakes<H>,
     fences: transfer::Fences,
     recovery: recovery::Recovery,
     collector: recovery::collector::Collector,
@@ -66,7 +69,10 @@ pub struct Storage<H> {
 impl<H: Host> Storage<H> {
     /// No service runs before `open`.
     pub fn new(host: H, place: Place) -> Rc<Self> {
+        let journal = Rc::new(journal::Journal::new(host.clone()));
         Rc::new_cyclic(|this| Self {
+            late_writes: recovery::late::LateWrites::new(host.clone(), journal.clone()),
+            journal,
             host,
             this: this.clone(),
             place: RefCell::new(Rc::new(place)),
@@ -136,6 +142,7 @@ impl<H: Host> Storage<H> {
         self.recovery.forget();
         self.collector.forget();
         self.inherit_leases();
+        self.late_writes.forget();
         self.mover.start_afresh();
     }
 

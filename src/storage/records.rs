@@ -69,6 +69,7 @@ impl<H: Host> Storage<H> {
         self.fence(id, step.1);
         self.recovery.note_change(id, is_replicated);
         self.collector.note_change(id);
+        self.late_writes.note_change(id, step.0, step.1);
         // A record that names no peer was dropped by force: its generation is no transfer's.
         if let (Some(old), None) = (old.filter(|old| old.destination.is_some()), new) {
             self.forget_old_deletions();

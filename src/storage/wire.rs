@@ -4,12 +4,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::bootstrap::{BootstrapState, Share};
-use super::host::{Host, Rows, Session, Time};
+use super::host::{Found, Host, Index, Rows, Session, Time};
+use super::journal::find_all;
 use super::map::{Departures, Granted, ReferenceOptions};
 use super::rebalancer::{Choice, LoadReport, Routes, UpstreamLoad};
 use super::recovery::{Asker, Sightings, UpstreamStat};
 use super::role::KnownRecords;
-use super::transfer::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally};
+use super::transfer::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally, Written};
 use super::turns::ReferenceId;
 use super::{Result, Storage, Vclock};
 use crate::bucket::BucketId;
@@ -174,6 +175,9 @@ commands! { storage, session;
     ) -> Sightings {
         storage.give_sightings(&ids, &roster_digest, asker).await
     }
+    Service "find_rows" FindRows(index: Index, ids: Vec<BucketId>, keys: Rows) -> Vec<Found> {
+        find_all(&storage.host, index, &ids, &keys).await
+    }
     Service "memory" GetMemory() -> Memory {
         Ok(storage.host.memory())
     }
@@ -232,9 +236,16 @@ commands! { storage, session;
     -> bool {
         done(storage.store_chunk((session, key), bucket, space, &rows).await)
     }
+    Service "transfer_delete" TransferDelete(key: u64, index: Index, keys: Rows) -> u32 {
+        storage.erase_changed((session, key), &index, &keys).await
+    }
+    // What a source of release 0.2 sends in place of `transfer_delete`.
     Service "transfer_erase" TransferErase(key: u64, bucket: BucketId, space: String, keys: Rows)
     -> bool {
-        done(storage.erase_changed((session, key), bucket, &space, &keys).await)
+        storage.erase_changed((session, key), &Index::primary(&space), &keys).await.map(|_| true)
+    }
+    Service "transfer_written" TransferWritten(key: u64, is_thorough: bool) -> Vec<Written> {
+        storage.list_written((session, key), is_thorough).await
     }
     Service "transfer_settle" TransferSettle(key: u64, timeout: Time) -> bool {
         done(storage.settle_intake((session, key), timeout).await)

@@ -7,6 +7,7 @@ use vshard::storage::host::{Host, Time};
 use vshard::storage::wait::{Finally, Wait};
 use vshard::storage::{Result, Vclock};
 
+use crate::database::Author;
 use crate::invariants::Invariant;
 use crate::process::Process;
 use crate::scheduler::MS;
@@ -68,7 +69,7 @@ impl Process {
             origin / SEATS != self.replicaset() || database.received[origin % SEATS] >= lsn
         };
         let facts = ledger.facts.iter().filter(|fact| {
-            !fact.is_changing && !fact.is_forfeited && fact.written.is_none_or(has_arrived)
+            !fact.is_changing && fact.is_certain() && fact.written.is_none_or(has_arrived)
         });
         let rows: Vec<_> = facts.filter_map(|f| f.row).filter(|row| row.bucket == bucket).collect();
         if let Some(row) = rows.iter().find(|row| database.tables.rows.get(&row.key) != Some(row)) {
@@ -108,7 +109,10 @@ impl Process {
         self.think().await;
         let other = if second.as_ref().is_some_and(Result::is_ok) { other } else { bucket };
         world.check_not_cut_short(self.id);
-        self.transact(self.compose(bucket, other, call), Some(call)).await
+        if [bucket, other].iter().any(|id| self.fenced.borrow().contains(id)) {
+            return Err(crate::network::failure("the bucket is fenced"));
+        }
+        self.transact(self.compose(bucket, other, call), Author::Call(call)).await
     }
 
     pub async fn read(&self, bucket: BucketId) -> Result {

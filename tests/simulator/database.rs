@@ -11,11 +11,10 @@ use vshard::storage::Result;
 use vshard::storage::host::Host;
 use vshard::storage::wait::Wait;
 
-use crate::host::SPACE;
 use crate::network::failure;
 use crate::process::Process;
 use crate::scheduler::{HostId, Promise};
-use crate::tables::{Statement, Tables, encode};
+use crate::tables::{Key, Row, Statement, Tables};
 use crate::world::{SEATS, World, trace};
 
 /// For each seat, how many of its entries there are.
@@ -33,21 +32,29 @@ pub enum Body {
     Promote(Clock),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Author {
+    Protocol,
+    /// A user's write, which the ledger follows.
+    Call(u32),
+    /// A write that is to leave no trace.
+    Job,
+}
+
 /// An entry of the log.
 pub struct Entry {
     pub origin: HostId,
     pub lsn: u64,
     pub term: u64,
     pub body: Body,
-    /// The user's call that made it.
-    pub call: Option<u32>,
+    pub author: Author,
     /// Some instance has committed it.
     pub is_committed: Cell<bool>,
 }
 
 impl Entry {
-    fn id(&self) -> u64 {
-        self.lsn * SEATS as u64 + (self.origin % SEATS) as u64
+    pub fn call(&self) -> Option<u32> {
+        if let Author::Call(call) = self.author { Some(call) } else { None }
     }
 
     pub fn is_in(&self, clock: Clock) -> bool {
@@ -63,9 +70,8 @@ impl Entry {
 pub struct Open {
     pub entry: Rc<Entry>,
     undo: Vec<Statement>,
-    /// The buckets whose live copies have been told of it.
-    watched: Vec<BucketId>,
-    is_committed: Option<Rc<Promise<bool>>>,
+    /// They are told whether it was committed.
+    pub waiters: Vec<Rc<Promise<bool>>>,
 }
 
 #[derive(Default)]
@@ -94,14 +100,19 @@ impl Database {
         self.open.iter().flat_map(|open| &open.undo).filter_map(Statement::record)
     }
 
+    /// The rows that uncommitted statements have replaced, from the oldest statement on.
+    pub fn uncommitted_rows(&self) -> impl DoubleEndedIterator<Item = (Key, Option<Row>)> {
+        self.open.iter().flat_map(|open| &open.undo).filter_map(Statement::row)
+    }
+
     pub fn enqueue(&mut self, entry: Rc<Entry>) {
         self.received[entry.origin % SEATS] = entry.lsn;
         self.queue.push_back(entry);
     }
 
-    pub fn next_entry(&self, origin: HostId, body: Body, call: Option<u32>) -> Rc<Entry> {
+    pub fn next_entry(&self, origin: HostId, body: Body, author: Author) -> Rc<Entry> {
         let (lsn, term) = (self.received[origin % SEATS] + 1, self.term);
-        Rc::new(Entry { origin, lsn, term, body, call, is_committed: Cell::new(false) })
+        Rc::new(Entry { origin, lsn, term, body, author, is_committed: Cell::new(false) })
     }
 }
 
@@ -162,10 +173,7 @@ impl World {
         if open.undo.iter().any(|statement| statement.record().is_some()) {
             self.storage(host).inspect(|storage| storage.note_buckets(is_committed));
         }
-        for &id in &open.watched {
-            self.storage(host).inspect(|storage| storage.end_transaction(id, open.entry.id()));
-        }
-        open.is_committed.inspect(|promise| promise.keep(is_committed));
+        open.waiters.iter().for_each(|waiter| waiter.keep(is_committed));
     }
 }
 
@@ -185,28 +193,14 @@ impl Process {
         Ok(())
     }
 
-    /// What the trigger of a live copy does.
-    fn on_row(&self, open: &mut Open, statement: &Statement) -> Result {
-        let rows = [open.undo.last(), Some(statement)].map(|s| s.and_then(Statement::row)?.1);
-        for row in rows.into_iter().flatten() {
-            if self.watched.borrow().contains(&row.bucket) {
-                open.watched.push(row.bucket);
-                let (key, is_own) = (encode(&[[row.key]]), open.entry.origin == self.id);
-                self.storage().note_row(row.bucket, open.entry.id(), SPACE, &key, is_own)?;
-            }
-        }
-        Ok(())
-    }
-
     /// Makes a transaction visible, and queues it for the log.
     pub fn begin(&self, entry: Rc<Entry>, is_committed: Option<Rc<Promise<bool>>>) -> Result {
         let (world, undo) = (&self.world, Vec::with_capacity(entry.statements().len()));
-        let mut open = Open { entry: entry.clone(), undo, watched: Vec::new(), is_committed };
+        let mut open = Open { entry: entry.clone(), undo, waiters: Vec::from_iter(is_committed) };
         let result = entry.statements().iter().try_for_each(|statement| {
             let inverse = world.database(self.id).tables.apply(statement);
             open.undo.push(inverse.ok_or_else(|| failure("duplicate key"))?);
-            self.on_record(&entry, statement, &open.undo[open.undo.len() - 1])?;
-            self.on_row(&mut open, statement)
+            self.on_record(&entry, statement, &open.undo[open.undo.len() - 1])
         });
         if result.is_err() {
             world.database(self.id).tables.undo(&open.undo);
@@ -239,13 +233,13 @@ impl Process {
     }
 
     /// One transaction of this instance's own, from its first statement to its end.
-    pub async fn transact(&self, statements: Vec<Statement>, call: Option<u32>) -> Result {
+    pub async fn transact(&self, statements: Vec<Statement>, author: Author) -> Result {
         let (world, is_committed) = (&self.world, Rc::new(Promise::default()));
         if !world.is_writable(self.id) {
             return Err(failure("the instance is read-only"));
         }
         let entry =
-            world.database(self.id).next_entry(self.id, Body::Transaction(statements), call);
+            world.database(self.id).next_entry(self.id, Body::Transaction(statements), author);
         self.begin(entry.clone(), Some(is_committed.clone()))?;
         trace!(world, "host {} begins #{}: {:?}", self.id, entry.lsn, entry.statements());
         world.ledger.borrow_mut().note_beginning(&entry);
@@ -253,7 +247,8 @@ impl Process {
         world.tempt_fate(self.id);
         if !is_committed.value().await {
             return Err(failure("the transaction is rolled back"));
-        } else if world.misfortune(world.faults.failed_write_percent / 2) {
+        } else if !world.faults.has_jobs && world.misfortune(world.faults.failed_write_percent / 2)
+        {
             trace!(world, "host {} reports an error for #{} all the same", self.id, entry.lsn);
             return Err(failure("a trigger has failed after the commit"));
         }

@@ -7,7 +7,7 @@
 
 use std::rc::Rc;
 
-use crate::database::{Body, Clock, Entry, covers};
+use crate::database::{Author, Body, Clock, Entry, covers};
 use crate::process::Process;
 use crate::scheduler::{HostId, MS};
 use crate::world::{SEATS, World, seats, trace};
@@ -59,7 +59,8 @@ impl World {
             let lost = database.asynchronous.iter().filter(|(entry, _)| !entry.is_in(position));
             lost.for_each(|(entry, _)| self.ledger.borrow_mut().forfeit(entry));
         }
-        let mut entry = self.database(host).next_entry(host, Body::Promote(position), None);
+        let mut entry =
+            self.database(host).next_entry(host, Body::Promote(position), Author::Protocol);
         Rc::get_mut(&mut entry).expect("it is new").term = term + 1;
         self.database(host).enqueue(entry);
         self.write_log(host, usize::MAX);
@@ -109,7 +110,7 @@ impl Process {
         let mut database = world.database(host);
         let waiting = database.open.iter().map(|open| open.entry.lsn);
         if let Some(lsn) = waiting.filter(|&l| l > database.confirmed && l <= acknowledged).max() {
-            let entry = database.next_entry(host, Body::Confirm(lsn), None);
+            let entry = database.next_entry(host, Body::Confirm(lsn), Author::Protocol);
             database.confirmed = lsn;
             database.enqueue(entry);
             drop(database);

@@ -76,6 +76,9 @@ pub struct Faults {
     /// The chance that a write or a yield draws a fault on its replicaset.
     pub aimed_percent: u32,
     pub longest: Time,
+    /// Reads of rows show only what is committed, as with vinyl or MVCC.
+    pub hides_writes: bool,
+    pub has_jobs: bool,
     /// A config with fixed masters says `read_only = false` for all, so nobody resigns.
     pub replicas_stay_writable: bool,
     /// Replicasets that are not in the config yet.

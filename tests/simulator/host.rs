@@ -1,53 +1,28 @@
 //! `Host` on the simulated Tarantool, as lua/vshard/storage/host has it on the real one. Other
 //! tasks run, and faults strike, in the `async` methods and nowhere else.
 
-use std::collections::VecDeque;
-
 use vshard::bucket::BucketId;
 use vshard::bucket::state::{Record, References, Status};
 use vshard::config::{InstanceId, ReplicasetId};
 use vshard::rebalancer::size::{Memory, Size};
 use vshard::storage::bootstrap::StoredPlan;
 use vshard::storage::host::{
-    Candidacy, Change, Chunk, Election, Host, Network, Rows, Standing, Stream, Task, Time, Weighing,
+    Candidacy, Change, Chunk, Election, Found, Host, Index, Key, LateRows, Logged, Network, Rows,
+    Space, Standing, Stream, Task, Time, Weighing,
 };
 use vshard::storage::wait::Wait;
 use vshard::storage::{Result, Vclock};
 
-use crate::database::Clock;
+use crate::database::{Author, Clock};
 use crate::elections::QUORUM;
 use crate::network::failure;
 use crate::process::Process;
-use crate::tables::{Key, Row, Statement, Tables, decode, encode};
+use crate::rows::{CHUNK_ROWS, FILE_ENTRIES, Log, Reader, SPACE, chunk};
+use crate::tables::{Row, Statement, Tables, decode, encode};
 use crate::world::{SEATS, instance_id, number, trace};
 
-pub const SPACE: &str = "rows";
-/// Rows that are read or deleted at a time.
-const CHUNK_ROWS: usize = 2;
 const ELECTION_TIME: Time = 1.0;
 const ROW_BYTES: u64 = 100;
-
-pub struct Reader {
-    buckets: VecDeque<BucketId>,
-    /// The first key that is still to be read in the first of them.
-    next: Key,
-}
-
-pub struct Watcher(Process, BucketId);
-
-impl Drop for Watcher {
-    fn drop(&mut self) {
-        let mut watched = self.0.watched.borrow_mut();
-        if let Some(position) = watched.iter().position(|id| *id == self.1) {
-            watched.remove(position);
-        }
-    }
-}
-
-fn chunk(bucket: BucketId, rows: &[Row]) -> Chunk {
-    let (space, count) = (SPACE.to_owned(), rows.len() as u32);
-    Chunk { space, bucket, count, rows: encode(rows), must_follow: false }
-}
 
 fn vclock(clock: Clock) -> Vclock {
     (1..).zip(clock).collect()
@@ -56,11 +31,6 @@ fn vclock(clock: Clock) -> Vclock {
 impl Process {
     pub fn look<T>(&self, read: impl FnOnce(&Tables) -> T) -> T {
         read(&self.world.machines[self.id].database.borrow().tables)
-    }
-
-    fn find(&self, id: BucketId, keys: impl Iterator<Item = [Key; 1]>) -> Vec<Row> {
-        let find = |[key]: [Key; 1]| self.look(|tables| tables.rows.get(&key).copied());
-        keys.filter_map(find).filter(|row| row.bucket == id).collect()
     }
 
     /// Returns what a read has found: at once as from memtx, or later as from a disk.
@@ -76,10 +46,10 @@ impl Process {
 impl Host for Process {
     type Reader = Reader;
     type Eraser = BucketId;
-    type Watcher = Watcher;
+    type Log = Log;
 
     const SMALL_ROWS: u64 = 3;
-    const MOST_CHANGED_KEYS: usize = 12;
+    const MOST_CHANGED_KEYS: usize = 24;
 
     fn spawn(&self, _: &'static str, task: Task) {
         if self.is_alive.get() {
@@ -105,6 +75,10 @@ impl Host for Process {
 
     fn withhold(&self, ids: &[BucketId]) {
         self.withheld.replace(ids.to_vec());
+    }
+
+    fn fence(&self, ids: &[BucketId]) {
+        self.fenced.replace(ids.to_vec());
     }
 
     fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
@@ -158,15 +132,16 @@ impl Host for Process {
             self.world.count("changes by an heir");
             self.world.groups[self.replicaset()].has_had_heir.set(true);
         }
-        self.transact(changes.into_iter().map(statement).collect(), None).await
+        self.transact(changes.into_iter().map(statement).collect(), Author::Protocol).await
     }
 
     async fn ensure_schema(&self) -> Result {
         self.deliver(()).await
     }
 
-    fn spaces(&self) -> Vec<String> {
-        vec![SPACE.to_owned()]
+    fn spaces(&self) -> Vec<Space> {
+        let hides_writes = self.world.faults.hides_writes;
+        vec![Space { name: SPACE.to_owned(), is_logged: true, hides_writes }]
     }
 
     fn check_spaces(&self, _: &[String]) -> Result {
@@ -178,63 +153,85 @@ impl Host for Process {
         self.deliver(ids.iter().map(size).collect()).await
     }
 
-    async fn count_rows(&self, _: &str, id: BucketId) -> Result<u64> {
-        self.deliver(self.look(|tables| tables.rows_of(id).count() as u64)).await
-    }
-
-    async fn open_rows(&self, ids: &[BucketId]) -> Result<Reader> {
-        self.deliver(Reader { buckets: ids.iter().copied().collect(), next: 0 }).await
+    async fn open_rows(&self, ids: &[BucketId], _: Option<&[String]>) -> Result<Reader> {
+        let is_copy = self.storage().is_busy(ids[0]);
+        if is_copy
+            && self.storage().condition().large_transfers.iter().any(|t| t.bucket == ids[0])
+            && self.allows(ids[0], true)
+        {
+            self.world.count("live copies");
+            self.draw_writers(ids[0]);
+        }
+        ids.iter().filter(|_| is_copy).for_each(|&id| self.draw_jobs(id));
+        let view =
+            (self.world.faults.hides_writes && self.world.chance(50)).then(|| self.visible_rows());
+        self.deliver(Reader { buckets: ids.iter().copied().collect(), next: 0, view }).await
     }
 
     async fn read_rows(&self, reader: &mut Reader) -> Result<Option<Chunk>> {
-        while let Some(&bucket) = reader.buckets.front() {
-            let rows: Vec<_> = self.look(|tables| {
-                tables.rows_of(bucket).filter(|r| r.key >= reader.next).take(CHUNK_ROWS).collect()
-            });
-            if let Some(last) = rows.last() {
-                reader.next = last.key + 1;
-                return self.deliver(Some(chunk(bucket, &rows))).await;
-            }
-            reader.buckets.pop_front();
-            reader.next = 0;
-        }
-        self.deliver(None).await
+        self.deliver(()).await.map(|()| self.next_chunk(reader))
     }
 
-    async fn store_rows(&self, _: &str, _: BucketId, rows: &Rows) -> Result<u32> {
-        let inserts: Vec<_> = decode(rows).map(Statement::InsertRow).collect();
-        let count = inserts.len() as u32;
-        self.transact(inserts, None).await.map(|()| count)
+    async fn find_rows(
+        &self,
+        _: &Index,
+        ids: &[BucketId],
+        keys: &Rows,
+    ) -> Result<Vec<Option<Found>>> {
+        self.world.count("reads of changed keys");
+        self.deliver(()).await.map(|()| self.find(ids, keys))
+    }
+
+    async fn store_rows(
+        &self,
+        _: &str,
+        _: BucketId,
+        rows: &Rows,
+        replaceable: &[BucketId],
+    ) -> Result<u32> {
+        let count = decode::<Row>(rows).count() as u32;
+        self.transact(self.making_way(rows, replaceable), Author::Protocol).await.map(|()| count)
+    }
+
+    async fn erase_keys(&self, _: &Index, ids: &[BucketId], keys: &Rows) -> Result<u32> {
+        let rows =
+            decode(keys).filter_map(|[key]: [_; 1]| self.look(|t| t.rows.get(&key).copied()));
+        let rows = rows.filter(|row| ids.contains(&row.bucket));
+        let deletes: Vec<_> = rows.map(|row| Statement::SetRow(row.key, None)).collect();
+        let count = deletes.len() as u32;
+        if count > 0 {
+            self.transact(deletes, Author::Protocol).await?;
+        }
+        Ok(count)
     }
 
     async fn open_eraser(&self, id: BucketId) -> Result<BucketId> {
+        self.draw_jobs(id);
         self.deliver(id).await
     }
 
-    async fn erase_rows(&self, id: &mut BucketId) -> Result<bool> {
-        let deletes: Vec<_> = self.look(|tables| {
-            let rows = tables.rows_of(*id).take(2 * CHUNK_ROWS);
-            rows.map(|row| Statement::SetRow(row.key, None)).collect()
-        });
-        let is_done = deletes.len() < 2 * CHUNK_ROWS;
-        if !deletes.is_empty() {
-            self.transact(deletes, None).await?;
+    async fn erase_rows(&self, id: &mut BucketId) -> Result<(Option<Chunk>, bool)> {
+        let rows: Vec<_> = self.look(|tables| tables.rows_of(*id).take(2 * CHUNK_ROWS).collect());
+        if !rows.is_empty() {
+            let deletes = rows.iter().map(|row| Statement::SetRow(row.key, None));
+            self.transact(deletes.collect(), Author::Protocol).await?;
         }
-        Ok(is_done)
+        Ok((Some(chunk(*id, &rows, false)), rows.len() < 2 * CHUNK_ROWS))
     }
 
-    fn watch(&self, id: BucketId) -> Option<Watcher> {
-        self.world.count("live copies");
-        self.draw_writers(id);
-        Some(self.watch_writes(id))
+    async fn save_late_rows(&self, late: Vec<LateRows>) -> Result {
+        for LateRows { rows, .. } in late.iter().filter(|late| !late.is_deleted) {
+            self.world.count("late writes saved");
+            self.world.ledger.borrow_mut().saved.extend(decode::<Row>(rows));
+        }
+        self.deliver(()).await
     }
 
-    fn watch_writes(&self, id: BucketId) -> Watcher {
-        self.watched.borrow_mut().push(id);
-        Watcher(self.clone(), id)
+    fn takes_single_rows(&self) -> bool {
+        true
     }
 
-    /// Memtx with no MVCC shows every write at once.
+    /// A transaction here is on its way to the log from its first statement on.
     fn has_open_transactions(&self) -> bool {
         false
     }
@@ -243,20 +240,34 @@ impl Host for Process {
         0
     }
 
-    fn keys_of(&self, _: &str, rows: &Rows) -> Result<Rows> {
-        Ok(encode(&decode(rows).map(|row: Row| [row.key]).collect::<Vec<_>>()))
+    fn keys_of(&self, _: &str, rows: &Rows) -> Result<Vec<Key>> {
+        Ok(decode(rows).map(|row: Row| encode(&[[row.key]]).into_vec()).collect())
     }
 
-    async fn read_keys(&self, _: &str, id: BucketId, keys: &Rows) -> Result<(usize, Chunk)> {
-        let keys: Vec<_> = decode(keys).take(CHUNK_ROWS).collect();
-        self.world.count("reads of changed keys");
-        self.deliver((keys.len(), chunk(id, &self.find(id, keys.into_iter())))).await
+    fn log_position(&self) -> u64 {
+        self.world.database(self.id).log.len() as u64
     }
 
-    async fn erase_keys(&self, _: &str, id: BucketId, keys: &Rows) -> Result {
-        let rows = self.find(id, decode(keys));
-        let deletes: Vec<_> = rows.iter().map(|row| Statement::SetRow(row.key, None)).collect();
-        if deletes.is_empty() { Ok(()) } else { self.transact(deletes, None).await }
+    async fn open_log(&self) -> Result<Option<(u64, Log)>> {
+        let position = self.log_position();
+        let log = Log { position: position as usize, has_own_writes: false };
+        self.deliver(Some((position, log))).await
+    }
+
+    fn open_old_log(&self, files: usize) -> Result<Option<Log>> {
+        self.world.count("searches of the log");
+        let position =
+            (self.log_position() as usize).saturating_sub(files.saturating_mul(FILE_ENTRIES));
+        Ok(Some(Log { position, has_own_writes: true }))
+    }
+
+    fn read_log(&self, log: &mut Log) -> Result<(u64, Vec<Logged>)> {
+        let entries = self.next_entries(log);
+        Ok((log.position as u64, entries))
+    }
+
+    async fn await_commits(&self) -> Result {
+        self.await_open_transactions().await
     }
 
     fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {

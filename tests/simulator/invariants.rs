@@ -45,6 +45,8 @@ pub enum Invariant {
     /// The rest hold once faults stop. The owner has every row as it was last written and no
     /// other, but for writes that were on one instance only when it was lost for good.
     NoRowLost,
+    /// A row that a job wrote to a moving bucket is on its owner, or has been saved.
+    LateWritesSaved,
     /// Every bucket has an owner, and nothing of it is left elsewhere.
     BucketsSettle,
     /// Every replica has what its master has.
@@ -106,7 +108,7 @@ impl World {
         for (key, fact) in (0..).zip(&ledger.facts) {
             let [expected, found] = [fact.row, tables.rows.get(&key).copied()]
                 .map(|row| row.filter(|row| row.bucket == bucket));
-            let is_due = fact.call.is_some_and(is_known) && !fact.is_changing && !fact.is_forfeited;
+            let is_due = fact.call.is_some_and(is_known) && !fact.is_changing && fact.is_certain();
             if is_due && found != expected {
                 let text = format!("host {host} shows {found:?} instead of {expected:?}");
                 self.violate(Invariant::NoStaleRead, text);
@@ -241,9 +243,14 @@ impl World {
 
     pub fn check_rows(&self) -> Result<(), Violation> {
         let ledger = self.ledger.borrow();
+        for row in ledger.facts.iter().filter(|fact| fact.may_be_late).filter_map(|fact| fact.row) {
+            let has_it = |host| self.database(host).tables.rows.get(&row.key) == Some(&row);
+            let is_kept = ledger.saved.contains(&row) || self.newest().hosts().any(has_it);
+            require(is_kept, Invariant::LateWritesSaved, || format!("{row:?} is gone"))?;
+        }
         for host in self.newest().hosts() {
             let tables = &self.machines[host].database.borrow().tables;
-            for (key, fact) in (0..).zip(&ledger.facts).filter(|(_, fact)| !fact.is_forfeited) {
+            for (key, fact) in (0..).zip(&ledger.facts).filter(|(_, fact)| fact.is_certain()) {
                 let expected = fact.row.filter(|row| tables.records.contains_key(&row.bucket));
                 let found = tables.rows.get(&key).copied();
                 require(found == expected, Invariant::NoRowLost, || {

@@ -30,6 +30,15 @@ pub struct Fact {
     pub is_changing: bool,
     /// A write was lost as asynchronous replication may lose it, so nothing is expected.
     pub is_forfeited: bool,
+    /// A job has written it in a bucket that was locked or had left.
+    pub may_be_late: bool,
+}
+
+impl Fact {
+    /// Whether the bucket's owner must have it.
+    pub fn is_certain(&self) -> bool {
+        !self.is_forfeited && !self.may_be_late
+    }
 }
 
 #[derive(Default)]
@@ -43,6 +52,8 @@ pub struct Ledger {
     /// The one session, which all routers share, and when each of its writes was acknowledged.
     pub token: Token,
     pub acknowledged: BTreeMap<u32, Time>,
+    /// The rows that storages have saved as late writes.
+    pub saved: Vec<Row>,
     pub counts: Counts,
 }
 
@@ -64,7 +75,7 @@ impl Ledger {
     /// Edits the fact of each key that a user's transaction writes.
     fn edit(&mut self, entry: &Entry, edit: impl Fn(&mut Fact, Option<Row>)) {
         let rows = entry.statements().iter().filter_map(Statement::row);
-        for (key, row) in rows.filter(|_| entry.call.is_some()) {
+        for (key, row) in rows.filter(|_| entry.call().is_some()) {
             edit(&mut self.facts[key as usize], row);
         }
     }
@@ -101,7 +112,7 @@ impl World {
                 _ => {}
             }
         }
-        if let Some(call) = entry.call.filter(|_| is_first) {
+        if let Some(call) = entry.call().filter(|_| is_first) {
             self.count("writes");
             let mut ledger = self.ledger.borrow_mut();
             ledger.edit(entry, |fact, row| {

@@ -13,6 +13,7 @@ mod elections;
 mod faults;
 mod host;
 mod invariants;
+mod jobs;
 mod leases;
 mod ledger;
 mod map;
@@ -22,6 +23,7 @@ mod operator;
 mod process;
 mod replication;
 mod router;
+mod rows;
 mod scale;
 mod scenario;
 mod scheduler;
@@ -48,9 +50,14 @@ const DEEDS: &[&str] = &[
     "changes by an heir",
     "direct writes",
     "elections",
+    "jobs' writes at a destination",
+    "jobs' writes at a source",
+    "late writes saved",
     "live copies",
     "map-reduce reads",
     "reads of changed keys",
+    "rows that gave way to a unique value",
+    "searches of the log",
     "session reads",
     "map-reduce calls",
     "map-reduce calls on some buckets",

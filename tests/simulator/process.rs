@@ -37,8 +37,7 @@ pub struct Memory {
     pub routes: RefCell<BTreeMap<BucketId, usize>>,
     pub sharing: Rc<Sharing<Socket>>,
     pub standing: Cell<Standing>,
-    /// The buckets whose rows have a trigger on them.
-    pub watched: RefCell<Vec<BucketId>>,
+    pub fenced: RefCell<Vec<BucketId>>,
     pub withheld: RefCell<Vec<BucketId>>,
     pub references: RefCell<BTreeMap<BucketId, References>>,
     /// A vclock in the replicaset has grown.
@@ -76,7 +75,7 @@ impl World {
             routes: RefCell::default(),
             sharing: Rc::default(),
             standing: Cell::default(),
-            watched: RefCell::default(),
+            fenced: RefCell::default(),
             withheld: RefCell::default(),
             references: RefCell::default(),
             progress: Signal::default(),

@@ -81,6 +81,7 @@ pub fn shape(rng: &mut Rng, least_instances: usize) -> World {
         yield_percent: pick(rng, &[0, 30]),
         aimed_percent: pick(rng, &[2, 10, 30]),
         longest: pick(rng, &[0.05, 0.05, 0.5, 0.5, 3.0]),
+        hides_writes: rng.u32(..3) == 0,
         replicas_stay_writable: rng.bool(),
         is_bootstrapping: Cell::new(rng.u32(..10) == 0),
         ..Faults::default()
@@ -98,7 +99,11 @@ pub fn run(seed: u64, is_traced: bool) -> Outcome {
     if rng.u32(..4) == 0 {
         return one_blow::run(rng.u64(..), Blow::any(rng), is_traced);
     }
-    let world = World { is_traced, ..shape(rng, 1) };
+    let mut world = World { is_traced, ..shape(rng, 1) };
+    if rng.u32(..6) == 0 {
+        world.faults.has_jobs = true;
+        world.faults.kinds.retain(|kind| crate::jobs::FAULTS.contains(kind));
+    }
     let (time_of_faults, has_manual_moves) = (pick(rng, &[0.15, 0.4, 1.0]), rng.u32(..5) > 0);
     world.run(MOST_POLLS, async move |world| {
         world.start_cluster();

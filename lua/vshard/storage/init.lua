@@ -8,6 +8,7 @@ local bucket_api = require('vshard.storage.bucket.api')
 local driver = require('vshard.driver')
 local host = require('vshard.host')
 local info = require('vshard.storage.status.info')
+local late_writes = require('vshard.storage.bucket.late_writes')
 local role = require('vshard.storage.setup.role')
 local rows = require('vshard.storage.bucket.rows')
 local run_command = require('vshard.storage.call.commands')
@@ -52,6 +53,8 @@ end
 function guarded.dismiss_late_changes()
     state.core:dismiss_late_changes()
 end
+
+guarded.late_writes = late_writes.list
 
 ---@return boolean
 function guarded.rebalancing_is_in_progress()

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use mlua::{FromLua, IntoLuaMulti, LuaSerdeExt, LuaString, ObjectLike, Table, Value};
 
+use super::log::{self, Log};
 use super::network::{Functions, LuaLink, must};
 use super::tasks;
 use crate::bucket::BucketId;
@@ -12,8 +13,8 @@ use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::size::{Memory, Size};
 use crate::storage::bootstrap::StoredPlan;
 use crate::storage::host::{
-    Candidacy, Change, Chunk, Election, Host, Level, Network, Rows, Standing, Stream, Task, Time,
-    Weighing,
+    Candidacy, Change, Chunk, Election, Found, Host, Index, Key, LateRows, Level, Logged, Network,
+    Rows, Space, Standing, Stream, Task, Time, Weighing,
 };
 use crate::storage::wait::{Wait, clean_up};
 use crate::storage::{Error, Result, Vclock};
@@ -21,6 +22,7 @@ use crate::storage::{Error, Result, Vclock};
 /// Tarantool announces no progress of replication, so it is polled.
 const POLL_PAUSE: Time = 0.001;
 
+#[derive(Clone)]
 pub struct LuaHost(pub Functions);
 
 /// A Lua object that is closed when this is dropped.
@@ -39,6 +41,7 @@ fn chunk(table: &Table) -> mlua::Result<Chunk> {
         count: table.get("count")?,
         rows: Rows::from(&*table.get::<LuaString>("bytes")?.as_bytes()),
         must_follow: table.get("must_follow")?,
+        may_be_stale: table.get("may_be_stale")?,
     })
 }
 
@@ -93,7 +96,7 @@ impl Network for LuaHost {
 impl Host for LuaHost {
     type Reader = Closing;
     type Eraser = Closing;
-    type Watcher = Closing;
+    type Log = Log;
 
     fn spawn(&self, name: &'static str, task: Task) {
         let task = async move {
@@ -113,6 +116,10 @@ impl Host for LuaHost {
 
     fn withhold(&self, ids: &[BucketId]) {
         self.0.call("withhold", ids.to_vec())
+    }
+
+    fn fence(&self, ids: &[BucketId]) {
+        self.0.call("fence", ids.to_vec())
     }
 
     fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
@@ -165,8 +172,8 @@ impl Host for LuaHost {
         self.0.effect("ensure_schema", ()).await.map(drop)
     }
 
-    fn spaces(&self) -> Vec<String> {
-        self.0.call("spaces", ())
+    fn spaces(&self) -> Vec<Space> {
+        self.fetch("spaces", ())
     }
 
     fn check_spaces(&self, names: &[String]) -> Result {
@@ -180,12 +187,8 @@ impl Host for LuaHost {
         self.effect("size", (ids.to_vec(), most)).await
     }
 
-    async fn count_rows(&self, space: &str, id: BucketId) -> Result<u64> {
-        self.effect("count_rows", (space, id)).await
-    }
-
-    async fn open_rows(&self, ids: &[BucketId]) -> Result<Closing> {
-        self.effect("open_rows", ids.to_vec()).await.map(Closing)
+    async fn open_rows(&self, ids: &[BucketId], spaces: Option<&[String]>) -> Result<Closing> {
+        self.effect("open_rows", (ids.to_vec(), spaces.map(<[_]>::to_vec))).await.map(Closing)
     }
 
     async fn read_rows(&self, reader: &mut Closing) -> Result<Option<Chunk>> {
@@ -197,24 +200,60 @@ impl Host for LuaHost {
             .map(must))
     }
 
-    async fn store_rows(&self, space: &str, id: BucketId, rows: &Rows) -> Result<u32> {
-        self.effect("store_rows", (space, id, self.bytes(rows))).await
+    async fn find_rows(
+        &self,
+        index: &Index,
+        ids: &[BucketId],
+        keys: &Rows,
+    ) -> Result<Vec<Option<Found>>> {
+        let arguments = (self.0.value(index), ids.to_vec(), self.bytes(keys));
+        let table: Table = self.effect("find_rows", arguments).await?;
+        let read = || -> mlua::Result<_> {
+            let mut rows = vec![None; table.get("used")?];
+            for found in table.sequence_values::<Table>() {
+                let found = found?;
+                let row = Rows::from(&*found.get::<LuaString>("bytes")?.as_bytes());
+                let (position, bucket) = (found.get::<usize>("position")?, found.get("bucket")?);
+                rows[position - 1] = Some(Found { bucket, row });
+            }
+            Ok(rows)
+        };
+        read().map_err(|error| Error::plain(error.to_string()))
+    }
+
+    async fn store_rows(
+        &self,
+        space: &str,
+        id: BucketId,
+        rows: &Rows,
+        replaceable: &[BucketId],
+    ) -> Result<u32> {
+        self.effect("store_rows", (space, id, self.bytes(rows), replaceable.to_vec())).await
+    }
+
+    async fn erase_keys(&self, index: &Index, ids: &[BucketId], keys: &Rows) -> Result<u32> {
+        self.effect("erase_keys", (self.0.value(index), ids.to_vec(), self.bytes(keys))).await
     }
 
     async fn open_eraser(&self, id: BucketId) -> Result<Closing> {
         self.effect("open_eraser", id).await.map(Closing)
     }
 
-    async fn erase_rows(&self, eraser: &mut Closing) -> Result<bool> {
-        self.effect("erase_rows", &eraser.0).await
+    async fn erase_rows(&self, eraser: &mut Closing) -> Result<(Option<Chunk>, bool)> {
+        let step: Table = self.effect("erase_rows", &eraser.0).await?;
+        let read = || {
+            let erased = step.get::<Option<Table>>("erased")?;
+            Ok((erased.as_ref().map(chunk).transpose()?, step.get("is_done")?))
+        };
+        read().map_err(|error: mlua::Error| Error::plain(error.to_string()))
     }
 
-    fn watch(&self, id: BucketId) -> Option<Closing> {
-        self.0.call::<Option<Table>>("watch", id).map(Closing)
+    async fn save_late_rows(&self, rows: Vec<LateRows>) -> Result {
+        self.0.effect("save_late_rows", self.0.value(&rows)).await.map(drop)
     }
 
-    fn watch_writes(&self, id: BucketId) -> Closing {
-        Closing(self.0.call("watch_writes", id))
+    fn takes_single_rows(&self) -> bool {
+        self.0.call("takes_single_rows", ())
     }
 
     fn has_open_transactions(&self) -> bool {
@@ -225,20 +264,28 @@ impl Host for LuaHost {
         self.0.call("schema_mark", ())
     }
 
-    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Rows> {
-        match self.0.call("keys_of", (space, self.bytes(rows))) {
-            (true, Value::String(keys)) => Ok(Rows::from(&*keys.as_bytes())),
-            (_, error) => Err(self.0.error(error)),
-        }
+    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Vec<Key>> {
+        log::keys_of(&self.0, space, rows)
     }
 
-    async fn read_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result<(usize, Chunk)> {
-        let table: Table = self.effect("read_keys", (space, id, self.bytes(keys))).await?;
-        Ok((must(table.get("used")), must(chunk(&table))))
+    fn log_position(&self) -> u64 {
+        self.0.call("log_position", ())
     }
 
-    async fn erase_keys(&self, space: &str, id: BucketId, keys: &Rows) -> Result {
-        self.0.effect("erase_keys", (space, id, self.bytes(keys))).await.map(drop)
+    async fn open_log(&self) -> Result<Option<(u64, Log)>> {
+        Log::open(self).await
+    }
+
+    fn open_old_log(&self, files: usize) -> Result<Option<Log>> {
+        Log::open_old(&self.0, files)
+    }
+
+    fn read_log(&self, log: &mut Log) -> Result<(u64, Vec<Logged>)> {
+        log.read(&self.0)
+    }
+
+    async fn await_commits(&self) -> Result {
+        self.0.effect("await_commits", ()).await.map(drop)
     }
 
     fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {

@@ -2,6 +2,7 @@
 //! what lua/vshard/driver.lua needs to finish it.
 
 mod host;
+mod log;
 pub(super) mod network;
 mod switchover;
 pub(super) mod tasks;
@@ -27,8 +28,6 @@ use crate::storage::{self, Place, bootstrap, turns};
 
 type Storage = storage::Storage<LuaHost>;
 type Started = Result<(tasks::Id, MultiValue)>;
-
-type Statement = (BucketId, u64, String, mlua::LuaString, bool);
 
 struct LuaArguments<'a>(&'a Functions, MultiValue);
 
@@ -161,13 +160,6 @@ impl UserData for LuaStorage {
         plain(methods, "note_buckets", |s, has_changed| s.note_buckets(has_changed));
         fallible(methods, "note_change", note_change);
 
-        fallible(methods, "note_row", |s, (id, transaction, space, key, can_refuse): Statement| {
-            s.note_row(id, transaction, &space, &key.as_bytes(), can_refuse)
-        });
-        plain(methods, "end_transaction", |s, (id, transaction)| {
-            s.end_transaction(id, transaction)
-        });
-
         plain(methods, "condition", |s, ()| s.condition());
         plain(methods, "is_busy", |s, id| s.is_busy(id));
         plain(methods, "is_rebalancing", |s, ()| s.is_rebalancing());
@@ -235,6 +227,7 @@ pub fn export(exports: &Exports) -> Result<()> {
     // Only Tarantool runs a storage, and its code takes half of a build's time.
     if cfg!(feature = "luajit") {
         export_storage(exports)?;
+        log::export(exports)?;
     }
     switchover::export(exports)?;
     exports.function("bootstrap", start_bootstrap)

@@ -58,7 +58,7 @@ thread_local! {
     static TASKS: ManuallyDrop<Tasks> = ManuallyDrop::default();
 }
 
-fn new_id() -> Id {
+pub fn new_id() -> Id {
     TASKS.with(|tasks| tasks.last_id.replace(tasks.last_id.get() + 1) + 1)
 }
 

@@ -91,13 +91,18 @@ impl<H: Host> Storage<H> {
         &self,
         id: BucketId,
         pacer: &Pacer,
+        saves_late_writes: bool,
         check: impl Fn() -> Result,
     ) -> Result {
         self.host.check_spaces(&[])?;
         let mut eraser = self.host.open_eraser(id).await?;
         loop {
             check()?;
-            if self.write(self.host.erase_rows(&mut eraser)).await? {
+            let (erased, is_done) = self.write(self.host.erase_rows(&mut eraser)).await?;
+            if saves_late_writes {
+                self.late_writes.check(erased).await?;
+            }
+            if is_done {
                 return Ok(());
             }
             self.pace(pacer).await;
@@ -107,8 +112,14 @@ impl<H: Host> Storage<H> {
     /// Returns why a bucket could not be emptied, if one could not.
     async fn empty_garbage(&self, reign: Reign, ids: &[BucketId], pacer: &Pacer) -> Option<String> {
         let (mut problem, emptied) = (None, self.emptied());
-        for &id in ids.iter().filter(|id| emptied.binary_search(id).is_err() && !self.is_busy(**id))
+        let mut ids = ids.to_vec();
+        ids.retain(|id| emptied.binary_search(id).is_err() && !self.is_busy(*id));
+        if !ids.is_empty()
+            && let Err(error) = self.save_late_writes(&ids).await
         {
+            return Some(self.host.describe(&error));
+        }
+        for id in ids {
             let check = || {
                 self.check_custody(reign)?;
                 let is_garbage = self.status(id) == Some(Status::Garbage);
@@ -117,13 +128,21 @@ impl<H: Host> Storage<H> {
                     .ok_or_else(|| refusal!(WrongBucket, id, "it is no longer garbage"))
             };
             let mark = (!self.is_caught_up()).then(|| self.foreign_changes());
-            match self.erase(id, pacer, check).await.and_then(|()| check()) {
-                Ok(()) => _ = self.collector.emptied.borrow_mut().insert(id, mark),
+            match self.erase(id, pacer, true, check).await.and_then(|()| check()) {
+                Ok(()) => {
+                    self.late_writes.release(id);
+                    self.collector.emptied.borrow_mut().insert(id, mark);
+                }
                 Err(error) => _ = problem.get_or_insert_with(|| self.host.describe(&error)),
             }
             self.turns.changed.announce();
         }
-        problem
+        problem.or(self.late_writes.ask_owners().await.err().map(|e| self.host.describe(&e)))
+    }
+
+    async fn save_late_writes(&self, ids: &[BucketId]) -> Result {
+        self.host.check_spaces(&[])?;
+        self.late_writes.begin(&self.place(), ids).await
     }
 
     /// Returns why a bucket could not be emptied, if one could not.
@@ -179,6 +198,9 @@ impl<H: Host> Storage<H> {
         // What stops sent buckets must not keep the garbage.
         let obstacle = as_text(self.give_up_sent(reign).await);
         let problem = as_text(self.delete_garbage(reign).await).or(obstacle);
+        // A bucket may stay `sent` for long, and the log's keys must not pile up meanwhile.
+        let unsaved = as_text(self.save_late_writes(&[]).await.map(|()| None));
+        let problem = problem.or(unsaved);
         Next { pause: (!has_work()).then_some(FOREVER), problem }
     }
 }

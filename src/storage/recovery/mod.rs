@@ -4,6 +4,7 @@
 mod answer;
 mod ask;
 pub mod collector;
+pub mod late;
 mod restate;
 mod verdict;
 

@@ -3,20 +3,20 @@
 //! master never continues what it may have only a part of.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use super::source::Counts;
-use super::{Tally, Volume};
+use super::{Tally, Volume, checksum};
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, Status};
 use crate::config::ReplicasetId;
 use crate::iproto::scan;
 use crate::storage::error::{Code, refusal};
-use crate::storage::host::{Change, FOREVER, Host, Level, Rows, Session, Time};
+use crate::storage::host::{Change, FOREVER, Host, Index, Level, Rows, Session, Time};
+use crate::storage::journal::{Follower, Mirror, Search};
 use crate::storage::records::admission;
 use crate::storage::replication::replicas::Pacer;
 use crate::storage::role::Reign;
@@ -50,8 +50,13 @@ pub struct Offer {
 pub enum Acceptance {
     /// To the previous release, and from it.
     Plain(bool),
-    /// The destination takes signs of life, a live copy and a binding seal.
-    Current { is_current: bool },
+    /// The destination takes signs of life and a binding seal.
+    Current {
+        is_current: bool,
+        /// It serves `transfer_delete` and `transfer_written`, and a row replaces an earlier one.
+        #[serde(default)]
+        takes_changes: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -61,6 +66,17 @@ pub struct SealTerms {
     pub is_binding: bool,
     /// That of a bucket that was copied live: it had none of its own when the copy began.
     pub generation: Option<u64>,
+}
+
+/// Keys that something other than the transfer has written at the destination, in any bucket.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Written {
+    pub index: Index,
+    pub keys: Rows,
+    /// Of the row that each key has in the arriving buckets.
+    pub checksums: Vec<u64>,
+    /// The transfer's own writes set off the triggers that wrote them.
+    pub is_side_effect: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,14 +90,14 @@ enum Phase {
     Sealed,
 }
 
-struct Intake {
+struct Intake<H: Host> {
     buckets: Vec<BucketId>,
     source: ReplicasetId,
     reign: Reign,
     phase: Cell<Phase>,
     tally: Cell<Tally>,
-    /// The rows stored, until they have been counted again.
-    counts: RefCell<Option<Counts>>,
+    follower: OnceCell<Follower<H>>,
+    mirror: RefCell<Mirror>,
     schema_mark: Cell<u64>,
     pacer: Pacer,
     patience: Time,
@@ -95,10 +111,14 @@ struct Intake {
     turn: RefCell<Option<Box<dyn Any>>>,
 }
 
-impl Intake {
+impl<H: Host> Intake<H> {
     fn end(&self) {
         self.is_over.set(true);
         self.changed.announce();
+    }
+
+    fn follower(&self) -> Result<&Follower<H>> {
+        self.follower.get().ok_or_else(|| refusal!(TransferFailed, "it has not been admitted"))
     }
 
     fn advance(&self, from: Phase, to: Phase) -> Result {
@@ -113,15 +133,20 @@ impl Intake {
 /// The session, and the source's key for the transfer.
 type IntakeId = (Session, u64);
 
-#[derive(Default)]
-pub struct Intakes {
-    all: RefCell<BTreeMap<IntakeId, Rc<Intake>>>,
+pub struct Intakes<H: Host> {
+    all: RefCell<BTreeMap<IntakeId, Rc<Intake<H>>>>,
     /// When the last chunk of each bucket that arrives from upstream's storage was stored.
     pub(super) heard_at: RefCell<BTreeMap<BucketId, Time>>,
     pub totals: Cell<Volume>,
 }
 
-impl Intakes {
+impl<H: Host> Default for Intakes<H> {
+    fn default() -> Self {
+        Self { all: RefCell::default(), heard_at: RefCell::default(), totals: Cell::default() }
+    }
+}
+
+impl<H: Host> Intakes<H> {
     /// Ends those of one session, or all.
     pub(in crate::storage) fn end(&self, session: Option<Session>) {
         let all = self.all.borrow();
@@ -169,7 +194,8 @@ impl<H: Host> Storage<H> {
             reign: self.reign(),
             phase: Cell::new(Phase::Offered),
             tally: Cell::default(),
-            counts: RefCell::new(Some(Counts::new())),
+            follower: OnceCell::new(),
+            mirror: RefCell::default(),
             schema_mark: Cell::default(),
             pacer: Pacer::default(),
             patience: offer.silence.unwrap_or(SILENCE + offer.patience).min(FOREVER),
@@ -207,12 +233,14 @@ impl<H: Host> Storage<H> {
             self.await_replicas(self.host.after(SILENCE)).await?;
             let turn = self.begin_move(self.host.after(offer.turn_timeout)).await?;
             intake.turn.replace(Some(Box::new(turn)));
+            _ = intake.follower.set(self.journal.follow().await?);
             Ok(())
         })
         .await?;
-        Ok(offer
-            .silence
-            .map_or(Acceptance::Plain(true), |_| Acceptance::Current { is_current: true }))
+        Ok(offer.silence.map_or(Acceptance::Plain(true), |_| Acceptance::Current {
+            is_current: true,
+            takes_changes: true,
+        }))
     }
 
     async fn await_absence(&self, ids: &[BucketId]) -> Result {
@@ -224,7 +252,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits for the intake's end, however it comes, and clears up after it.
-    async fn guard(&self, intake: &Intake) {
+    async fn guard(&self, intake: &Intake<H>) {
         loop {
             let (is_idle, given_up_at) =
                 (intake.working.get() == 0, intake.heard_at.get() + intake.patience);
@@ -251,7 +279,11 @@ impl<H: Host> Storage<H> {
     }
 
     /// Works on one message. A failure ends the intake.
-    async fn work_on(&self, id: IntakeId, job: impl AsyncFnOnce(&Intake) -> Result) -> Result {
+    async fn work_on<T>(
+        &self,
+        id: IntakeId,
+        job: impl AsyncFnOnce(&Intake<H>) -> Result<T>,
+    ) -> Result<T> {
         let intake = self.intakes.all.borrow().get(&id).cloned();
         self.check_authority(intake.as_ref().map_or(self.reign(), |intake| intake.reign))?;
         let Some(intake) = intake.filter(|intake| !intake.is_over.get()) else {
@@ -281,6 +313,10 @@ impl<H: Host> Storage<H> {
             intake.advance(Phase::Reserved, Phase::Open)?;
             let admit = |(&id, &generation)| admission(id, Some(&intake.source), generation);
             intake.schema_mark.set(self.host.schema_mark());
+            intake.mirror.replace(Mirror::new(&self.host));
+            intake.follower()?.begin_afresh().await?;
+            // Rows that were written here with no record may be replaced, or deleted as garbage.
+            self.late_writes.save_whole(&intake.buckets).await?;
             let changes = intake.buckets.iter().zip(generations).map(admit).collect();
             self.stake(intake.reign, &intake.buckets, changes).await
         })
@@ -297,11 +333,10 @@ impl<H: Host> Storage<H> {
         self.work_on(id, async |intake| {
             intake.advance(Phase::Open, Phase::Open)?;
             self.check_room(bucket)?;
-            let count = self.write(self.host.store_rows(&space, bucket, rows)).await?;
+            let count =
+                self.write(self.host.store_rows(&space, bucket, rows, &intake.buckets)).await?;
             intake.tally.update(|tally| tally.with(count, rows));
-            if let Some(counts) = &mut *intake.counts.borrow_mut() {
-                *counts.entry((space, bucket)).or_default() += u64::from(count);
-            }
+            intake.mirror.borrow_mut().note(&self.host, &space, bucket, rows)?;
             Volume::of_rows(count, rows).add_to(&self.intakes.totals);
             self.pace(&intake.pacer).await;
             Ok(())
@@ -309,37 +344,58 @@ impl<H: Host> Storage<H> {
         .await
     }
 
+    /// Returns how many of the keys had rows in the arriving buckets.
     pub(in crate::storage) async fn erase_changed(
         &self,
         id: IntakeId,
-        bucket: BucketId,
-        space: &str,
+        index: &Index,
         keys: &Rows,
-    ) -> Result {
+    ) -> Result<u32> {
         self.work_on(id, async |intake| {
             intake.advance(Phase::Open, Phase::Open)?;
-            if !intake.buckets.contains(&bucket) {
-                return Err(refusal!(WrongBucket, bucket, "it is no part of this transfer"));
-            }
-            self.write(self.host.erase_keys(space, bucket, keys)).await?;
-            let mut rest = &keys[..];
-            let count = std::iter::from_fn(|| scan::value(&mut rest)).count() as u32;
-            intake.tally.update(|tally| tally.with(count, keys));
-            Ok(())
+            let count = self.write(self.host.erase_keys(index, &intake.buckets, keys)).await?;
+            intake.tally.update(|tally| tally.with(scan::values(keys).count() as u32, keys));
+            intake.mirror.borrow_mut().forget(&index.space, scan::values(keys));
+            Ok(count)
         })
         .await
     }
 
-    /// Counts the rows again, once, and waits for the replicas.
-    async fn verify(&self, intake: &Intake, timeout: Time) -> Result {
-        // A trigger may have deleted a row, or the index here may put it in another bucket.
-        for ((space, id), count) in intake.counts.take().unwrap_or_default() {
-            let found = self.host.count_rows(&space, id).await?;
-            if found < count {
-                let reason = format!("it took {count} rows, but holds only {found}");
-                return Err(refusal!(BucketRecvDataError, id, space, None::<&str>, reason));
+    /// With `is_thorough` it also finds what is not logged yet, or is never logged.
+    pub(in crate::storage) async fn list_written(
+        &self,
+        id: IntakeId,
+        is_thorough: bool,
+    ) -> Result<Vec<Written>> {
+        self.work_on(id, async |intake| {
+            intake.advance(Phase::Open, Phase::Open)?;
+            let (host, ids, mut written) = (&self.host, &intake.buckets, Vec::new());
+            if is_thorough {
+                host.await_commits().await?;
             }
-        }
+            let mut changed = intake.follower()?.take().await?;
+            if is_thorough {
+                let now = Mirror::read(host, ids).await?;
+                changed.extend(intake.mirror.borrow().changes(&now, ids));
+            }
+            let (of_triggers, of_jobs): (Vec<_>, _) =
+                changed.into_iter().partition(|keys| keys.is_side_effect);
+            for (changed, is_side_effect) in [(of_triggers, true), (of_jobs, false)] {
+                let mut search = Search::new(host, ids, &changed);
+                while let Some((index, findings)) = search.next(host).await? {
+                    let checksums = findings.iter().map(|it| checksum(it.row.as_ref())).collect();
+                    let keys =
+                        Rows::from(Vec::from_iter(findings.into_iter().flat_map(|it| it.key)));
+                    written.push(Written { index, keys, checksums, is_side_effect });
+                }
+            }
+            Ok(written)
+        })
+        .await
+    }
+
+    /// Waits for the replicas, and checks that nothing has disturbed the copy.
+    async fn verify(&self, intake: &Intake<H>, timeout: Time) -> Result {
         self.await_replicas(self.host.after(timeout)).await.map_err(|error| {
             match error.code() {
                 Code::Plain | Code::Other | Code::Timeout => {
@@ -351,7 +407,7 @@ impl<H: Host> Storage<H> {
         if self.host.schema_mark() != intake.schema_mark.get() {
             return Err(refusal!(
                 TransferFailed,
-                "a space was altered or truncated at the destination"
+                "a sharded space was altered or truncated at the destination"
             ));
         }
         self.check_untouched(intake.reign, &intake.buckets)

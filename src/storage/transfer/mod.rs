@@ -1,27 +1,31 @@
 //! Moving buckets from one replicaset to another. docs/transfers.md follows one transfer through
 //! these files.
 
+mod copy;
 mod destination;
 mod fence;
-mod live;
 mod outgoing;
 mod receiver;
 pub(super) mod room;
 mod source;
 mod upstream_destination;
-mod watch;
 
 use std::cell::Cell;
 
 use serde::{Deserialize, Serialize};
 
-pub use destination::{Acceptance, Intakes, Offer, SealTerms};
+pub use destination::{Acceptance, Intakes, Offer, SealTerms, Written};
 pub use fence::Fences;
 pub use outgoing::{LargeTransfer, Outgoing, Pauses, Phase};
 pub use source::{SendOptions, Sent};
 pub use upstream_destination::{Part, RecvOptions};
 
-use super::host::Rows;
+use super::host::{Found, Rows};
+
+/// Stands for a row, or for its absence, when the two sides compare one.
+fn checksum(found: Option<&Found>) -> u64 {
+    found.map_or(0, |found| u64::from(crc32c::crc32c(&found.row)) + 1)
+}
 
 /// Rows seen by one side. The checksum is a sum, so chunks may arrive in any order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Volume;
 use super::source::Transfer;
-use super::watch::Watch;
 use crate::bucket::BucketId;
 use crate::config::ReplicasetId;
 use crate::storage::Storage;
@@ -43,7 +42,7 @@ pub struct LargeTransfer {
     /// Rows copied, of those that the bucket had at the start.
     pub rows: u64,
     pub total_rows: u64,
-    /// Changed rows that have yet to be sent.
+    /// Keys from the log, of any bucket, that have yet to be looked up.
     pub backlog: usize,
     /// Why it takes no writes while it is copied.
     #[serde(default)]
@@ -64,6 +63,8 @@ pub struct Outgoing {
     pub(super) last_key: Cell<u64>,
     /// Large buckets whose live copy has failed in a way that would repeat, and why.
     pub(super) must_lock: RefCell<BTreeMap<BucketId, &'static str>>,
+    /// Until then, no transfer waits for open transactions.
+    pub(super) impatient_until: Cell<Time>,
     held_calls: Cell<u32>,
     pub totals: Cell<Volume>,
     pub pauses: Cell<Pauses>,
@@ -72,10 +73,6 @@ pub struct Outgoing {
 impl Outgoing {
     fn find(&self, id: BucketId) -> Option<Rc<Transfer>> {
         self.under_way.borrow().iter().find(|transfer| transfer.buckets.contains(&id)).cloned()
-    }
-
-    pub(super) fn watch_of(&self, id: BucketId) -> Option<Rc<Watch>> {
-        self.find(id)?.watch.borrow().clone()
     }
 
     pub(super) fn is_locking(&self, id: BucketId) -> bool {
@@ -95,7 +92,7 @@ impl Outgoing {
                 destination: transfer.destination.clone(),
                 phase: transfer.phase.get(),
                 rows: transfer.copied.get().rows,
-                backlog: transfer.watch.borrow().as_ref().map_or(0, |watch| watch.backlog()),
+                backlog: transfer.backlog.borrow().upgrade().map_or(0, |it| it.borrow().count()),
                 locked_because: transfer.locked_because.get().map(str::to_owned),
             })
         };

@@ -8,16 +8,18 @@ use std::rc::Rc;
 use tokio::sync::oneshot;
 
 use super::source::Transfer;
-use super::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally};
+use super::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally, Written};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
+use crate::iproto::scan;
 use crate::storage::error::refusal;
-use crate::storage::host::{Chunk, Host, Kind, Link, Rows, Time};
+use crate::storage::host::{Chunk, Host, Index, Kind, Link, Rows, Time};
 use crate::storage::peers::Peers;
 use crate::storage::wait::Wait;
 use crate::storage::wire::{
-    BucketRecv, Command, RecoveryBucketStat, TransferAbort, TransferActivate, TransferErase,
+    BucketRecv, Command, RecoveryBucketStat, TransferAbort, TransferActivate, TransferDelete,
     TransferOpen, TransferReserve, TransferRows, TransferSeal, TransferSettle, TransferTouch,
+    TransferWritten,
 };
 use crate::storage::{Result, Storage};
 
@@ -44,8 +46,7 @@ pub struct Receiver<'a, H: Host> {
     tally: Tally,
     /// Present if the destination runs this release. Dropping it ends the signs of life.
     pulse: Option<oneshot::Sender<()>>,
-    /// The last message deleted rows.
-    is_erasing: bool,
+    takes_changes: bool,
 }
 
 impl<'a, H: Host> Receiver<'a, H> {
@@ -58,9 +59,9 @@ impl<'a, H: Host> Receiver<'a, H> {
         last_key.update(|key| key + 1);
         let mut this = Self {
             pulse: None,
-            is_erasing: false,
+            takes_changes: false,
             key: (link.kind() == Some(Kind::Ours)).then(|| last_key.get()),
-            spaces: storage.host.spaces(),
+            spaces: storage.host.spaces().into_iter().map(|space| space.name).collect(),
             generations: Vec::new(),
             in_flight: VecDeque::new(),
             tally: Tally::default(),
@@ -81,7 +82,8 @@ impl<'a, H: Host> Receiver<'a, H> {
                 silence: Some(ping_timeout * SILENCE_PART),
             };
             let answer = this.ask(options.turn_timeout, TransferReserve { key, offer }).await?;
-            if let Acceptance::Current { .. } = answer {
+            if let Acceptance::Current { takes_changes, .. } = answer {
+                this.takes_changes = takes_changes;
                 this.start_pulse(key, ping_timeout * PULSE_PART);
             }
             return Ok(this);
@@ -105,7 +107,12 @@ impl<'a, H: Host> Receiver<'a, H> {
         });
     }
 
-    /// Whether it takes a live copy, and a binding seal.
+    /// Whether it takes rows again that have changed, and tells what was written there.
+    pub fn takes_changes(&self) -> bool {
+        self.takes_changes
+    }
+
+    /// Whether it takes a binding seal.
     pub fn is_current(&self) -> bool {
         self.pulse.is_some()
     }
@@ -137,12 +144,11 @@ impl<'a, H: Host> Receiver<'a, H> {
     }
 
     pub async fn store(&mut self, chunk: Chunk) -> Result {
-        let Chunk { space, bucket, count, rows, must_follow } = chunk;
+        let Chunk { space, bucket, count, rows, must_follow, .. } = chunk;
         let Some(key) = self.key else {
             return self.send_upstream(bucket, vec![Part { space, count, rows }], None).await;
         };
-        let follows_erasure = std::mem::take(&mut self.is_erasing);
-        self.flush(if must_follow || follows_erasure { 0 } else { WINDOW - 1 }).await?;
+        self.flush(if must_follow { 0 } else { WINDOW - 1 }).await?;
         self.tally = self.tally.with(count, &rows);
         self.post(TransferRows { key, bucket, space, rows }).await;
         Ok(())
@@ -155,16 +161,26 @@ impl<'a, H: Host> Receiver<'a, H> {
     }
 
     fn live_key(&self) -> u64 {
-        self.key.expect("only our destination takes a live copy")
+        self.key.expect("only our destination takes changes")
     }
 
-    /// Has it delete the bucket's rows with those keys, after all that was sent before.
-    pub async fn erase(&mut self, bucket: BucketId, space: &str, count: u32, keys: Rows) -> Result {
+    /// Has it delete the buckets' rows with those keys, after all that was sent before. Returns
+    /// how many it had.
+    pub async fn erase(&mut self, index: &Index, keys: Rows) -> Result<u64> {
+        if keys.is_empty() {
+            return Ok(0);
+        }
         self.flush(0).await?;
-        (self.tally, self.is_erasing) = (self.tally.with(count, &keys), true);
-        self.post(TransferErase { key: self.live_key(), bucket, space: space.to_owned(), keys })
-            .await;
-        Ok(())
+        self.tally = self.tally.with(scan::values(&keys).count() as u32, &keys);
+        let command = TransferDelete { key: self.live_key(), index: index.clone(), keys };
+        self.ask(self.sync_timeout(), command).await.map(u64::from)
+    }
+
+    /// What its own jobs and triggers have written since the last call. With `is_thorough` that
+    /// covers the spaces that have no log.
+    pub async fn written(&mut self, is_thorough: bool) -> Result<Vec<Written>> {
+        self.flush(0).await?;
+        self.ask(self.sync_timeout(), TransferWritten { key: self.live_key(), is_thorough }).await
     }
 
     /// Has it do now what would make its seal slow.

@@ -1,20 +1,19 @@
 //! The source's side of a transfer: the order of its steps, and the way out of each.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use serde::Deserialize;
 
-use super::live::Live;
+use super::copy::Copy;
 use super::receiver::Receiver;
-use super::watch::Watch;
 use super::{Phase, SealTerms, Volume};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
 use crate::storage::error::{Code, Origin, refusal};
 use crate::storage::host::{FOREVER, Host, Time};
+use crate::storage::journal::Backlog;
 use crate::storage::peers::Peers;
 use crate::storage::role::Reign;
 use crate::storage::turns;
@@ -72,7 +71,7 @@ pub struct Transfer {
     pub(super) total_rows: Cell<Option<u64>>,
     pub(super) phase: Cell<Phase>,
     pub(super) locked_because: Cell<Option<&'static str>>,
-    pub(super) watch: RefCell<Option<Rc<Watch>>>,
+    pub(super) backlog: RefCell<Weak<RefCell<Backlog>>>,
 }
 
 impl Transfer {
@@ -146,7 +145,7 @@ impl<H: Host> Storage<H> {
             total_rows: Cell::default(),
             phase: Cell::default(),
             locked_because: Cell::default(),
-            watch: RefCell::default(),
+            backlog: RefCell::default(),
         });
         let under_way = &self.outgoing.under_way;
         under_way.borrow_mut().push(transfer.clone());
@@ -174,10 +173,7 @@ impl<H: Host> Storage<H> {
             (take_turn().await?, receiver)
         };
 
-        // It refuses writes that take no reference until the bucket has left.
-        let watcher = self.watch_if_live(transfer, &receiver);
         if let Err(error) = self.copy_and_seal(transfer, &mut receiver).await {
-            drop(watcher);
             // No master of either side can have taken the transfer forward. If this fails,
             // recovery reaches the same end.
             if transfer.is_locked() && !transfer.is_bound.get() {
@@ -203,22 +199,19 @@ impl<H: Host> Storage<H> {
         self.host.with_master(&place.config, &transfer.destination, deadline, reserve).await
     }
 
-    /// Begins to watch a large bucket, unless it must be locked while it is copied.
-    fn watch_if_live(&self, transfer: &Transfer, receiver: &Receiver<'_, H>) -> Option<H::Watcher> {
-        let id = transfer.total_rows.get().map(|_| transfer.buckets[0])?;
-        let known = self.outgoing.must_lock.borrow().get(&id).copied();
-        let reason = known.or((!receiver.is_current())
-            .then_some("the destination runs an earlier release, or upstream"));
-        // Triggers can be switched off or undone by a savepoint, so they prove nothing.
-        let reason = reason.or(Some("triggers cannot see every write to it"));
-        let watcher = if reason.is_none() { self.host.watch(id) } else { None };
-        match watcher {
-            Some(_) => _ = transfer.watch.replace(Some(Rc::new(Watch::new(H::MOST_CHANGED_KEYS)))),
-            None => transfer
-                .locked_because
-                .set(reason.or(Some("a space has foreign keys, or a bitset for its shard index"))),
-        }
-        watcher
+    /// Whether it is one large bucket, and nothing demands that it be locked while it is copied.
+    fn is_live(&self, transfer: &Transfer, receiver: &Receiver<'_, H>) -> bool {
+        let reason = if transfer.total_rows.get().is_none() {
+            return false;
+        } else if !receiver.takes_changes() {
+            Some("the destination runs an earlier release, or upstream")
+        } else if !self.host.takes_single_rows() {
+            Some("a space has foreign keys, or a bitset for its shard index")
+        } else {
+            self.outgoing.must_lock.borrow().get(&transfer.buckets[0]).copied()
+        };
+        transfer.locked_because.set(reason);
+        reason.is_none()
     }
 
     /// Records `readonly`, and waits for the writes under way here.
@@ -272,18 +265,11 @@ impl<H: Host> Storage<H> {
 
     /// Takes the buckets to where all replicas of the destination have all their rows.
     async fn copy_and_seal(&self, transfer: &Transfer, receiver: &mut Receiver<'_, H>) -> Result {
-        let watch = transfer.watch.borrow().clone();
-        let Some(watch) = watch else {
-            self.lock(transfer).await?;
-            self.mark(transfer).await?;
-            receiver.open(self.generations(transfer)).await?;
-            transfer.phase.set(Phase::Copying);
-            let counts = self.copy(transfer, receiver).await?;
-            self.check_no_gain(&transfer.buckets, &counts).await?;
-            return self.seal(transfer, receiver, None).await;
-        };
-        Box::pin(Live { storage: self, transfer, receiver, watch }.copy()).await?;
-        self.seal(transfer, receiver, self.generations(transfer).pop()).await
+        let is_live = self.is_live(transfer, receiver);
+        let (follower, mirror) = Box::pin(Copy::run(self, transfer, receiver, is_live)).await?;
+        // Whatever becomes of the seal, recovery may yet record `sent`.
+        self.late_writes.watch(&transfer.buckets, &transfer.destination, follower, mirror);
+        self.seal(transfer, receiver, self.generations(transfer).pop().filter(|_| is_live)).await
     }
 
     /// A binding seal lets an heir of this master finish the transfer.
@@ -304,37 +290,4 @@ impl<H: Host> Storage<H> {
             transfer.is_bound.set(is_binding && !(is_refusal && error.origin() == Origin::Refused));
         })
     }
-
-    /// Returns the rows copied, by space and bucket.
-    async fn copy(&self, transfer: &Transfer, receiver: &mut Receiver<'_, H>) -> Result<Counts> {
-        let mut counts = Counts::new();
-        let mut reader = self.host.open_rows(&transfer.buckets).await?;
-        while let Some(chunk) = self.host.read_rows(&mut reader).await? {
-            self.check_authority(transfer.reign)?;
-            *counts.entry((chunk.space.clone(), chunk.bucket)).or_default() +=
-                u64::from(chunk.count);
-            Volume::of_rows(chunk.count, &chunk.rows).add_to(&transfer.copied);
-            receiver.store(chunk).await?;
-        }
-        receiver.flush(0).await?;
-        Ok(counts)
-    }
-
-    /// Code that writes with no reference, or a change of the schema, may have added rows.
-    async fn check_no_gain(&self, buckets: &[BucketId], counts: &Counts) -> Result {
-        self.host.check_spaces(&[])?;
-        for space in self.host.spaces() {
-            for &id in buckets {
-                let copied = counts.get(&(space.clone(), id)).copied().unwrap_or(0);
-                if self.host.count_rows(&space, id).await? > copied {
-                    let reason =
-                        format!("bucket {id} gained rows in space {space} while it was copied");
-                    return Err(refusal!(TransferFailed, reason));
-                }
-            }
-        }
-        Ok(())
-    }
 }
-
-pub(super) type Counts = BTreeMap<(String, BucketId), u64>;

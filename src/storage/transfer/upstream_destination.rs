@@ -108,7 +108,7 @@ impl<H: Host> Storage<H> {
             self.host.check_spaces(std::slice::from_ref(space))?;
             self.check_authority(reign)?;
             if !rows.is_empty() {
-                let count = self.write(self.host.store_rows(space, id, rows)).await?;
+                let count = self.write(self.host.store_rows(space, id, rows, &[])).await?;
                 Volume::of_rows(count, rows).add_to(&self.intakes.totals);
             }
         }

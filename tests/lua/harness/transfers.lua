@@ -218,6 +218,38 @@ function transfers.wait_trapped(node)
     end)
 end
 
+-- Starts sending bucket 1 from a1 to b, and returns once b1 holds back the first of the named
+-- commands. The function that is returned lets the transfer go on, and gives its results.
+function transfers.pause(cluster, commands)
+    cluster.b1:exec(function(is_held)
+        local serve = vshard.storage._call
+        app.is_waiting, app.is_open = false, false
+        function vshard.storage._call(name, ...)
+            if is_held[name] then
+                app.is_waiting, vshard.storage._call = true, serve
+                while not app.is_open do
+                    require('fiber').sleep(0.005)
+                end
+            end
+            return serve(name, ...)
+        end
+    end, commands)
+    local sent = probe.background(function()
+        return transfers.send(cluster.a1, 1, cluster.b)
+    end)
+    t.wait('the copy', function()
+        return cluster.b1:exec(function()
+            return app.is_waiting
+        end)
+    end)
+    return function()
+        cluster.b1:exec(function()
+            app.is_open = true
+        end)
+        return sent()
+    end
+end
+
 -- Stops a replica's replication. The function that is returned resumes it.
 function transfers.cut_off(node)
     local sources = node:exec(function()

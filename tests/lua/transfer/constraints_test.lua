@@ -166,8 +166,6 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
         },
         {
             'a trigger changes a row that has arrived in another space',
-            space = 'total',
-            says = 'a trigger on space item changed',
             harm = function()
                 box.space.item:on_replace(function(_, new)
                     box.space.total:update(1, { { '+', 3, new and 1 or -1 } })
@@ -177,7 +175,6 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
         {
             "a trigger that was set by the space's name changes a row that has arrived",
             since = { 3, 1, 'the module trigger' },
-            says = 'a trigger on space item changed',
             harm = function()
                 local trigger, event = require('trigger'), 'box.space.item.on_replace'
                 trigger.set(event, 'once', function()
@@ -187,12 +184,16 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
             end,
         },
     }) do
-        test('a bucket stays if at the destination ' .. case[1], function()
+        local outcome = case.says and 'stays' or 'arrives as it was'
+        test(('a bucket %s if at the destination %s'):format(outcome, case[1]), function()
             if case.since then
                 schemas.needs_tarantool(unpack(case.since))
             end
             local cluster, bucket = start_plain()
             cluster.b1:exec(case.harm)
+            if not case.says then
+                return schemas.moves(cluster, bucket)
+            end
             assert_rejected(schemas.stays(cluster, bucket), bucket, case.space or 'item', case.says)
         end)
     end

@@ -7,14 +7,6 @@ local probe = require('harness.probe')
 local t = require('harness.test')
 local transfers = require('harness.transfers')
 
-local test = t.test
-t = setmetatable({}, { __index = t })
-function t.test(name)
-    test(name, function()
-        t.skip('every copy is a locked one')
-    end)
-end
-
 local IS_FULL = os.getenv('FULL_SIZE') ~= nil
 local ROWS = IS_FULL and 400000 or 20000
 
@@ -70,35 +62,8 @@ local function large_transfer(cluster)
     return cluster.router:call('vshard.router.cluster_status').rebalancer.large_transfers[1]
 end
 
--- Starts sending bucket 1, and returns once its rows have been read and some have arrived. The
--- function that is returned lets the transfer go on, and gives its results.
 local function pause_copy(cluster)
-    cluster.b1:exec(function()
-        local host = require('vshard.storage.host')()
-        local count = host.count_rows
-        app.is_waiting, app.is_open = false, false
-        function host.count_rows(...)
-            app.is_waiting, host.count_rows = true, count
-            while not app.is_open do
-                require('fiber').sleep(0.005)
-            end
-            return count(...)
-        end
-    end)
-    local sent = probe.background(function()
-        return transfers.send(cluster.a1, 1, cluster.b)
-    end)
-    t.wait('the copy', function()
-        return cluster.b1:exec(function()
-            return app.is_waiting
-        end)
-    end)
-    return function()
-        cluster.b1:exec(function()
-            app.is_open = true
-        end)
-        return sent()
-    end
+    return transfers.pause(cluster, { transfer_settle = true, transfer_seal = true })
 end
 
 local function rows_of(node)
@@ -126,24 +91,23 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
                 kv:insert({ 8, 1 })
                 kv:delete(8)
             end)
-            local expected, status = rows_of(cluster.a1), large_transfer(cluster)
-            t.eq({ status.phase, status.backlog, status.rows }, { 'catching_up', 5, 5000 })
+            local expected = rows_of(cluster.a1)
+            t.wait('the backlog', function()
+                local status = large_transfer(cluster)
+                t.eq({ status.phase, status.backlog, status.rows }, { 'catching_up', 6, 5000 })
+                return true
+            end)
             t.eq({ finish() }, { true })
             t.eq(rows_of(cluster.b1), expected)
             t.eq(cluster.b1:call('app.get', 8), 'theirs')
             transfers.wait_holding(cluster.a1, 1, 'absent', 0)
             t.eq(cluster.a1:call('app.get', 1e6 + 2), 'row')
-            t.eq(
-                cluster.a1:exec(function()
-                    return #box.space.kv:on_replace()
-                end),
-                0
-            )
+            t.eq(cluster.a1:call('vshard.storage.late_writes'), {})
         end
     )
 end
 
-t.test('the hand-over waits for a transaction that is open, and refuses a later write', function()
+t.test('the lock waits for a transaction that is open, and writes go on meanwhile', function()
     local cluster = start({ engine = 'vinyl' })
     local finish = pause_copy(cluster)
     cluster.a1:exec(function()
@@ -157,15 +121,16 @@ t.test('the hand-over waits for a transaction that is open, and refuses a later 
         end)
     end)
     local finished = probe.background(finish)
-    t.wait('the hand-over', function()
-        return large_transfer(cluster).phase == 'handing_over'
+    cluster.a1:call('app.put', 1e6 + 3, 1, 'meanwhile')
+    t.wait('a round', function()
+        return cluster.b1:call('app.get', 1e6 + 3) == 'meanwhile'
     end)
-    t.throws('TRANSFER_IS_IN_PROGRESS', cluster.a1.call, cluster.a1, 'app.put', 1e6 + 3, 1, 'late')
+    t.eq(transfers.holding(cluster.a1, 1), { 'active', 5000 })
     cluster.a1:exec(function()
         app.go:put(true)
     end)
     t.eq({ finished() }, { true })
-    for id, value in ipairs({ 'slow', 'slow', 'row' }) do
+    for id, value in ipairs({ 'slow', 'slow', 'meanwhile' }) do
         t.eq(cluster.b1:call('app.get', 1e6 + id), value)
     end
 end)
@@ -270,15 +235,20 @@ end
 
 t.test('past the limit of changed keys the copy is given up, and the next is locked', function()
     local cluster = start()
+    for _, node in ipairs({ cluster.a1, cluster.b1 }) do
+        node:exec(function()
+            local space = box.schema.space.create('named')
+            space:create_index('pk', { parts = { 1, 'string' } })
+            space:create_index('bucket_id', { parts = { 2, 'unsigned' }, unique = false })
+        end)
+    end
     local finish = pause_copy(cluster)
     cluster.a1:exec(function()
-        local core = require('vshard.storage.state').core
         for i = 1, 70 do
-            core:note_row(1, 1, 'kv', require('msgpack').encode({ ('k'):rep(2 ^ 20) .. i }), true)
+            box.space.named:delete(('k'):rep(1e6) .. i)
         end
-        core:end_transaction(1, 1)
     end)
-    transfers.refused('more of its rows changed', finish())
+    transfers.refused('more rows changed', finish())
     check_next_is_locked(cluster, 'writers change it faster', 5000)
 end)
 
@@ -286,7 +256,7 @@ t.test('writers that outrun the copy meet the lock, and the log says why', funct
     local cluster = start()
     cluster.a1:exec(function()
         local host, round = require('vshard.storage.host')(), 0
-        local read = host.read_keys
+        local read = host.find_rows
         function app.rewrite()
             round = round + 1
             if box.space._bucket:get(1).status == 'active' then
@@ -298,11 +268,11 @@ t.test('writers that outrun the copy meet the lock, and the log says why', funct
                 app.last = round
             end
         end
-        function host.read_keys(space, id, keys)
-            if keys:find(require('msgpack').encode({ 1e6 + 1 }), 1, true) == 1 then
+        function host.find_rows(index, ids, keys)
+            if keys:find(require('msgpack').encode({ 1e6 + 1 }), 1, true) then
                 app.rewrite()
             end
-            return read(space, id, keys)
+            return read(index, ids, keys)
         end
     end)
     local finish = pause_copy(cluster)
@@ -339,7 +309,7 @@ t.test("a destination's trigger that keeps a changed row gets the locked copy", 
         box.space.kv:delete(1e6 + 1)
     end)
     transfers.refused('a trigger kept it', finish())
-    check_next_is_locked(cluster, 'triggers', 4999)
+    check_next_is_locked(cluster, 'refused a row', 4999)
 end)
 
 for _, kind in ipairs({ 'previous', 'upstream' }) do
@@ -372,7 +342,7 @@ t.test('the byte rate paces the copy itself, and the bucket takes writes meanwhi
     local metrics = cluster.a1:exec(function()
         return require('vshard.metrics').prometheus()
     end)
-    t.ok(metrics:match('\nvshard_storage_transfer_pauses_total%b{} 1\n'), metrics)
+    t.ok(metrics:match('\nvshard_storage_transfer_pauses_total%b{} 0\n'), metrics)
     cluster.config.rebalancer_max_bytes_per_second = nil
     cluster:apply()
     transfers.wait_counts(cluster, { a = 0, b = 30 })

@@ -3,7 +3,10 @@
 
 local SOURCE = 'storage/transfer/source.rs'
 local DESTINATION = 'storage/transfer/destination.rs'
-local LIVE = 'storage/transfer/live.rs'
+local COPY = 'storage/transfer/copy.rs'
+local JOURNAL = 'storage/journal/mod.rs'
+local KEYS = 'storage/journal/keys.rs'
+local LATE = 'storage/recovery/late.rs'
 local VERDICT = 'storage/recovery/verdict.rs'
 local CATCH_UP = 'storage/role/catch_up.rs'
 local SWITCHOVER = 'storage/role/switchover.rs'
@@ -227,22 +230,50 @@ return {
         },
     },
 
-    -- Live copies.
+    -- Copies, the log and late writes.
     {
         name = 'A live copy does not wait for the writes that began before it',
-        { LIVE, '<<self.await_earlier_writes().await>>', 'Ok(())' },
+        { JOURNAL, 'clear()?; <<await_visible(&self.reader.host).await>>', 'Ok(())' },
     },
     {
-        name = 'A live copy leaves out its last round',
-        { LIVE, '<<self.send_changes().await>>?; self.check()', 'Ok(())' },
+        name = 'A copy leaves out its last rounds',
+        { COPY, '<<self.hand_over().await>>', 'Ok(())' },
     },
     {
-        name = 'A live copy forgets the keys of a transaction that may be rolled back',
-        { 'storage/transfer/watch.rs', 'for_each(|key| <<next.add(space, key)>>)', '()' },
+        name = 'A round reads a row before its logged write is visible',
+        { JOURNAL, '{ <<await_visible(&self.reader.host).await>>?; }', 'Ok(())' },
     },
     {
-        name = 'A live copy goes on after its backlog has overflowed',
-        { 'storage/transfer/watch.rs', '<<self.flaw.set(Some(Flaw::Overflow))>>', '()' },
+        name = 'A copy sends a row whose write may yet fail',
+        { COPY, '<<host.await_commits().await>>', 'Ok(())' },
+    },
+    {
+        name = 'A round sends a row whose write may yet fail',
+        { KEYS, '<<host.await_commits().await>>', 'Ok(())' },
+    },
+    {
+        name = 'A copy goes on after its backlog has overflowed',
+        { KEYS, '<<Some(cause.to_owned())>>', 'None' },
+    },
+    {
+        name = 'A stale reader overwrites what a round has sent',
+        { COPY, 'chunk.may_be_stale && <<self.has_overtaken_reader>>', 'false' },
+    },
+    {
+        name = "The destination's own jobs overrule the source",
+        {
+            COPY,
+            'findings.retain(|it| <<theirs[&*it.key] != checksum(it.row.as_ref())>>)',
+            'false',
+        },
+    },
+    {
+        name = 'The collector does not save the late writes that are still there',
+        { LATE, '<<self.save_present(watch, changed, &gone).await>>', 'Ok(())' },
+    },
+    {
+        name = 'The collector overlooks a write just before its deletion',
+        { LATE, 'let is_late = <<named.contains(&key)>>', 'false' },
     },
 
     -- Reads and map-reduce.

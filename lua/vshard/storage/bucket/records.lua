@@ -20,12 +20,14 @@ pcall(ffi.cdef, 'int64_t box_txn_id();')
 ---@field reads table<integer, integer> References, by bucket.
 ---@field writes table<integer, integer>
 ---@field withheld table<integer, true> They take no calls, whatever their records say.
+---@field fenced table<integer, true> They have left, under a call that still holds a reference.
 ---@field is_protected boolean Changes that no transfer could make are refused.
 local buckets = require('vshard.reload').keep('storage.buckets', {
     access = {},
     reads = {},
     writes = {},
     withheld = {},
+    fenced = {},
     is_protected = true,
 })
 

@@ -4,13 +4,25 @@
 local buckets = require('vshard.storage.bucket.records')
 local driver = require('vshard.driver')
 local errors = require('vshard.error')
+local fiber = require('fiber')
 local host = require('vshard.host')
 local state = require('vshard.storage.state')
 local traffic = require('vshard.storage.status.traffic')
 
 local READ, WRITE = buckets.READ, buckets.WRITE
 
+---@type table<integer, table<integer, true>> By bucket, the ids of the fibers that hold a write
+---reference and serve no client.
+local holders = require('vshard.reload').keep('storage.refs.holders', {})
+
 local refs = {}
+
+---Whether the running fiber holds a write reference, if it serves no client.
+---@param id integer
+---@return boolean
+function refs.is_held(id)
+    return holders[id] ~= nil and holders[id][fiber.id()] == true
+end
 
 ---Why a bucket takes no such call here, if it does not.
 ---@param id integer
@@ -83,20 +95,22 @@ end
 ---@param is_write boolean
 ---@return true?, vshard.Error?
 function refs.take_patiently(id, is_write)
-    local is_taken, refusal = refs.take(id, is_write)
-    if is_taken then
-        return true
-    end
     id = check_id(id)
-    if not buckets.is_id(id) then
+    local is_taken, refusal = refs.take(id, is_write)
+    if refusal and buckets.is_id(id) then
+        local is_over = driver.finish(state.core:await_hand_over(id))
+        is_taken, refusal = refs.take(id, is_write)
+        if refusal and not is_over then
+            refusal.destination = nil
+        end
+    end
+    if refusal then
         return nil, refusal
+    elseif is_write and box.session.type() ~= 'binary' then
+        holders[id] = holders[id] or {}
+        holders[id][fiber.id()] = true
     end
-    local is_over = driver.finish(state.core:await_hand_over(id))
-    is_taken, refusal = refs.take(id, is_write)
-    if refusal and not is_over then
-        refusal.destination = nil
-    end
-    return is_taken, refusal
+    return is_taken
 end
 
 ---@param id integer
@@ -110,6 +124,10 @@ function refs.drop(id, is_write)
         return nil, errors.new('BUCKET_IS_CORRUPTED', id, 'it has no such reference to drop')
     end
     counts[id] = left
+    if is_write and holders[id] then
+        holders[id][fiber.id()] = nil
+        holders[id] = left > 0 and holders[id] or nil
+    end
     if
         left == 0
         and (state.is_draining or buckets.look_up_access(id) < (is_write and WRITE or READ))

@@ -30,6 +30,15 @@ function instance.withhold(ids)
     guard()
 end
 
+---@param ids integer[]
+function instance.fence(ids)
+    buckets.fenced = {}
+    for _, id in ipairs(ids) do
+        buckets.fenced[id] = true
+    end
+    guard()
+end
+
 ---@param id string
 ---@return string?
 function instance.master_of(id)
@@ -59,6 +68,7 @@ local functions = require('vshard.reload').keep('storage.host', {})
 for _, part in ipairs({
     instance,
     (require('vshard.storage.host.buckets')),
+    (require('vshard.storage.host.log')),
     (require('vshard.storage.host.replication')),
     (require('vshard.storage.host.rows')),
     (require('vshard.storage.setup.promotion')),

@@ -1,31 +1,35 @@
 -- `Host` on the sharded spaces.
 
-local changes = require('vshard.storage.bucket.rows.changes')
+local breathe = require('vshard.storage.bucket.breathe')
 local keys = require('vshard.storage.bucket.rows.keys')
+local late_writes = require('vshard.storage.bucket.late_writes')
 local rows = require('vshard.storage.bucket.rows')
+local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
+local shard_index = require('vshard.storage.bucket.rows.shard_index')
+local write = require('vshard.storage.bucket.rows.write')
 
 local functions = {
     size = rows.size,
-    count_rows = rows.count,
     open_rows = rows.open,
-    store_rows = rows.insert,
+    store_rows = write.store,
+    erase_keys = write.delete,
     open_eraser = rows.eraser,
-    watch = changes.watch,
-    watch_writes = changes.watch_writes,
-    has_open_transactions = changes.has_open_transactions,
+    save_late_rows = late_writes.save,
     schema_mark = schema.mark,
-    read_keys = keys.read,
-    erase_keys = keys.erase,
 }
 
----@return string[]
+---@return { name: string, is_logged: boolean, hides_writes: boolean }[]
 function functions.spaces()
-    local names = {}
+    local spaces = {}
     for i, space in ipairs(rows.spaces()) do
-        names[i] = space.name
+        spaces[i] = {
+            name = space.name,
+            is_logged = box.cfg.wal_mode ~= 'none' and not space.temporary,
+            hides_writes = space.engine == 'vinyl' or box.cfg.memtx_use_mvcc_engine == true,
+        }
     end
-    return names
+    return spaces
 end
 
 ---@param names string[]
@@ -34,11 +38,14 @@ function functions.check_spaces(names)
     return pcall(rows.check, names)
 end
 
----@param space_name string
----@param bytes string
----@return boolean ok, any keys_or_error
-function functions.keys_of(space_name, bytes)
-    return pcall(keys.of, box.space[space_name], bytes)
+---@return boolean
+function functions.takes_single_rows()
+    for _, group in ipairs(schema.groups()) do
+        if group.has_keys or not scan.can_pause(shard_index.find(group[1])) then
+            return false
+        end
+    end
+    return true
 end
 
 ---@param reader vshard.RowReader
@@ -47,10 +54,20 @@ function functions.read_rows(reader)
     return reader:next()
 end
 
+---@param index { space: string, name: string? }
+---@param ids integer[]
+---@param bytes string
+---@return vshard.Found[]|{ used: integer }
+function functions.find_rows(index, ids, bytes)
+    breathe(scan.CHUNK_ROWS)
+    return keys.find(schema.space(index.space), index.name, ids, bytes, scan.CHUNK_BYTES)
+end
+
 ---@param eraser vshard.Eraser
----@return boolean is_done
+---@return { erased: vshard.Chunk?, is_done: boolean }
 function functions.erase_rows(eraser)
-    return eraser:step()
+    local is_done, erased = eraser:step()
+    return { erased = erased, is_done = is_done }
 end
 
 return functions

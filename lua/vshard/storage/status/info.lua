@@ -4,6 +4,7 @@ local alerts = require('vshard.alerts')
 local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
 local host = require('vshard.host')
+local late_writes = require('vshard.storage.bucket.late_writes')
 local members = require('vshard.storage.status.members')
 local problems = require('vshard.storage.status.problems')
 local role = require('vshard.storage.setup.role')
@@ -223,6 +224,11 @@ function info.full(opts)
     local condition = state.core:condition()
     check_services(condition, raise)
     check_succession(condition.succession, raise)
+    local late = late_writes.summary()
+    if late then
+        result.late_writes = late
+        raise(STATUS.YELLOW, 'LATE_WRITES', late.saved, late.path, late.unsaved)
+    end
 
     result.bucket = {
         lock = own.options.lock or nil,

@@ -4,6 +4,7 @@
 local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
 local host = require('vshard.host')
+local late_writes = require('vshard.storage.bucket.late_writes')
 local members = require('vshard.storage.status.members')
 local native = require('vshard.native')
 local problems = require('vshard.storage.status.problems')
@@ -74,6 +75,7 @@ function parts.state()
         memory = sizes.memory(),
         schema_obstacle = found.obstacle,
         collector_problem = found.collector,
+        late_writes = late_writes.summary(),
     }
 end
 

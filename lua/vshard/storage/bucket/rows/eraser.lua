@@ -5,6 +5,7 @@ local Reader = require('vshard.storage.bucket.rows.reader')
 local breathe = require('vshard.storage.bucket.breathe')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
+local keys = require('vshard.storage.bucket.rows.keys')
 local native = require('vshard.native').rows
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
@@ -17,11 +18,12 @@ local LAST_PASS = 3
 ---@field private id integer
 ---@field private passes integer
 ---@field private groups vshard.SpaceGroup[] Left in this pass; the last is being emptied.
----@field private version integer Of the schema, when the pass began.
+---@field private mark integer Of the schema, when the pass began.
 ---@field private is_in_doubt boolean This pass may have left rows.
 ---@field private found_in? string A space in which this pass found rows.
 ---@field private reader? vshard.RowReader
 ---@field private chunk? vshard.Chunk What the next step deletes.
+---@field private erased? vshard.Chunk What this step has deleted.
 local Eraser = {}
 Eraser.__index = Eraser
 
@@ -35,7 +37,7 @@ end
 
 ---@private
 function Eraser:begin_pass()
-    self.passes, self.groups, self.version = self.passes + 1, schema.groups(), schema.version()
+    self.passes, self.groups, self.mark = self.passes + 1, schema.groups(), schema.mark()
     self.is_in_doubt, self.found_in = false, nil
 end
 
@@ -49,19 +51,18 @@ end
 
 ---@private
 ---@param space any
----@param delete function Of the native module.
----@param ... any Its arguments.
----@return integer count
-function Eraser:transact(space, delete, ...)
-    local args = { ... }
-    local ok, result = pcall(write.transact, consts.BUCKET_EVENT.GC, space, self.id, function()
-        return (scan.must(delete(unpack(args))))
+---@param delete fun(): integer?, string, string As the native module's functions of that name.
+function Eraser:transact(space, delete)
+    local erased
+    local ok, err = pcall(write.transact, consts.BUCKET_EVENT.GC, space, self.id, function()
+        local count, deleted, bytes = scan.must(delete())
+        erased = { space = space.name, bucket = self.id, count = count, bytes = bytes }
+        return count, deleted
     end)
     if not ok then
-        self:fail(space.name, result)
+        self:fail(space.name, err)
     end
-    self.found_in = space.name
-    return result
+    self.found_in, self.erased = space.name, erased
 end
 
 ---Where a deleted row is simply gone, each step takes the bucket's first rows. In vinyl that would
@@ -74,14 +75,21 @@ local function is_plain(group)
         and not schema.has_triggers(group[1])
 end
 
----Deletes what was read ahead. A row that has changed since may be another bucket's by now, and is
----left to the next pass.
+---Deletes what was read ahead. A row that has changed since may be another bucket's by now.
 ---@private
 function Eraser:delete_chunk()
     local chunk = self.chunk --[[@as vshard.Chunk]]
     local space = schema.space(chunk.space)
-    local count = self:transact(space, native.delete_rows, space.id, chunk.bytes)
-    self.is_in_doubt = self.is_in_doubt or count < chunk.count or schema.has_triggers(space)
+    self:transact(space, function()
+        local count, deleted, bytes = scan.must(native.delete_rows(space.id, chunk.bytes))
+        if count == chunk.count then
+            return count, deleted, bytes
+        end
+        local changed = keys.refresh(space, self.id, chunk.bytes)
+        local more, more_deleted, more_bytes = scan.must(native.delete_rows(space.id, changed))
+        return count + more, deleted .. more_deleted, bytes .. more_bytes
+    end)
+    self.is_in_doubt = self.is_in_doubt or schema.has_triggers(space)
     self.chunk = nil
 end
 
@@ -104,14 +112,16 @@ function Eraser:go_on(may_write)
                 if not may_write then
                     return false
                 end
-                self:transact(group[1], native.delete, space_id, index_id, key, scan.CHUNK_ROWS)
+                self:transact(group[1], function()
+                    return native.delete(space_id, index_id, key, scan.CHUNK_ROWS)
+                end)
                 may_write = false
             end
         end
         table.remove(self.groups)
     end
     -- A change of the schema ends an iterator early.
-    if not self.is_in_doubt and self.version == schema.version() then
+    if not self.is_in_doubt and self.mark == schema.mark() then
         return true
     elseif self.passes >= LAST_PASS and self.found_in then
         self:fail(self.found_in, 'a trigger keeps them, or something writes them again')
@@ -122,9 +132,11 @@ end
 
 ---Runs one transaction at most.
 ---@return boolean is_done Nothing is left.
+---@return vshard.Chunk? erased
 function Eraser:step()
     local may_write = not self.chunk
-    if self.version ~= schema.version() then
+    self.erased = nil
+    if self.mark ~= schema.mark() then
         -- What was read ahead may not fit the spaces any more.
         self:close()
         self.reader, self.chunk, self.passes = nil, nil, self.passes - 1
@@ -134,7 +146,7 @@ function Eraser:step()
     end
     local is_done = self:go_on(may_write)
     breathe()
-    return is_done
+    return is_done, self.erased
 end
 
 function Eraser:close()

@@ -19,7 +19,6 @@ rows.spaces = schema.spaces
 rows.usable_spaces = schema.usable_spaces
 rows.strays = strays
 rows.select = scan.tuples
-rows.insert = write.insert
 rows.eraser = Eraser.new
 
 ---Raises an error if no bucket may be sent, received or collected here. Does not yield.
@@ -43,19 +42,30 @@ function rows.obstacle()
 end
 
 ---@param ids integer[]
+---@param names? string[] Only the groups of spaces that have one of these; by default, all.
 ---@return vshard.RowReader
-function rows.open(ids)
-    return Reader.new(schema.groups(), ids)
+function rows.open(ids, names)
+    local groups = {}
+    for _, group in ipairs(schema.groups()) do
+        local is_wanted = not names
+        for _, name in ipairs(names or {}) do
+            for _, space in ipairs(group) do
+                is_wanted = is_wanted or space.name == name
+            end
+        end
+        groups[#groups + 1] = is_wanted and group or nil
+    end
+    return Reader.new(groups, ids)
 end
 
 ---May yield.
 ---@param space_name string|integer
 ---@param id integer
----@param most? number Stop counting here.
+---@param most number Stop counting here.
 ---@return integer
-function rows.count(space_name, id, most)
+local function count_rows(space_name, id, most)
     local space_id, index_id, key = scan.range(schema.space(space_name), id)
-    local count = scan.count(space_id, index_id, key, most or math.huge)
+    local count = scan.count(space_id, index_id, key, most)
     breathe(count)
     return count
 end
@@ -70,7 +80,7 @@ function rows.size(ids, most)
     for position, id in ipairs(ids) do
         local before = total
         for _, space in ipairs(spaces) do
-            total = total + rows.count(space.id, id, most + 1 - total)
+            total = total + count_rows(space.id, id, most + 1 - total)
         end
         sizes[position] = total - before
         if total > most then

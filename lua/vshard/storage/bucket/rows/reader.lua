@@ -13,7 +13,8 @@ local shard_index = require('vshard.storage.bucket.rows.shard_index')
 ---@field bucket integer
 ---@field count integer
 ---@field bytes string The rows, one after another.
----@field must_follow boolean All earlier chunks must be stored before this one is sent.
+---@field must_follow? boolean All earlier chunks must be stored before this one is sent.
+---@field may_be_stale? boolean Vinyl's iterator turns to an old view once its rows are written to.
 
 ---@alias vshard.ChunkSource fun(): any?, integer?, integer?, string? Space, bucket, count, bytes.
 
@@ -119,8 +120,9 @@ function Reader:next()
             self.source = is_held and self:hold(group, part.ids)
                 or self:stream(group[1], part.ids[1])
         end
+        -- Before the read, since the caller may yet have to prove that its rows are committed.
+        breathe(scan.CHUNK_ROWS)
         local space, bucket, count, bytes = self.source()
-        breathe(count)
         if space and bucket and count and bytes then
             scan.pay_for(bytes)
             return {
@@ -130,6 +132,7 @@ function Reader:next()
                 bytes = bytes,
                 -- Vinyl's transactions overlap, and a trigger could make them conflict.
                 must_follow = group.has_keys or space.engine == 'vinyl',
+                may_be_stale = space.engine == 'vinyl',
             } --[[@as vshard.Chunk]]
         end
         self:end_part()

@@ -20,7 +20,7 @@ local scan = {
 ---@param result any
 ---@param detail any
 ---@param ... any
----@return any, any, any
+---@return any, any, any, any
 function scan.must(result, detail, ...)
     if result == nil then
         error(detail or box.error.last(), 0)

@@ -64,19 +64,37 @@ function schema.has_triggers(space)
     return false
 end
 
----@return integer version Changes with any space or index.
-function schema.version()
-    return box.info.schema_version or box.internal.schema_version()
+local alterations = require('vshard.reload').keep('storage.alterations', { count = 0 })
+
+---A trigger on the system spaces whose rows begin with the id of the space that they describe.
+---@param old any
+---@param new any
+function alterations.note(old, new)
+    local id = (new or old)[1]
+    local function is_sharded()
+        return box.space[id] ~= nil and shard_index.find(box.space[id]) ~= nil
+    end
+    local was_sharded = is_sharded()
+    local function count()
+        alterations.count = alterations.count + ((was_sharded or is_sharded()) and 1 or 0)
+    end
+    -- The change takes effect at some moment between this statement and its commit.
+    count()
+    box.on_commit(count)
+    box.on_rollback(count)
 end
 
----@return number mark Changes with the version, and when a sharded space is truncated.
+---@return integer mark Changes when a sharded space is created, altered, truncated or dropped.
 function schema.mark()
-    local mark = tonumber(schema.version())
-    for _, space in ipairs(schema.spaces()) do
-        local truncations = box.space._truncate:get(space.id)
-        mark = mark + 2 ^ 32 * (truncations and tonumber(truncations[2]) % 2 ^ 10 or 0)
+    if not alterations.are_followed then
+        alterations.are_followed = true
+        for _, name in ipairs({ '_space', '_index', '_truncate' }) do
+            box.space[name]:on_replace(function(...)
+                return alterations.note(...)
+            end)
+        end
     end
-    return mark --[[@as number]]
+    return alterations.count
 end
 
 return schema

@@ -2,14 +2,14 @@
 
 local atomic = require('vshard.storage.bucket.atomic')
 local breathe = require('vshard.storage.bucket.breathe')
+local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
-local fiber = require('fiber')
+local keys = require('vshard.storage.bucket.rows.keys')
 local msgpack = require('msgpack')
-local native = require('vshard.native').rows
+local native = require('vshard.native')
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
-local shard_index = require('vshard.storage.bucket.rows.shard_index')
 local trigger = require('internal.trigger')
 
 -- A rejected row is shown in the error unless it is larger than this.
@@ -20,23 +20,46 @@ local REASONS = {
     changed = 'a trigger or a field default changed it',
 }
 
-local write = {}
-
-write.on_bucket_event = require('vshard.reload').keep('storage.rows', {
+local kept = require('vshard.reload').keep('storage.rows', {
     on_bucket_event = trigger.new('on_bucket_event'),
-}).on_bucket_event
+    open_on_vinyl = 0,
+})
 
----Runs `job` in a transaction that begins with the user's triggers.
+local write = { on_bucket_event = kept.on_bucket_event }
+
+---How many of these transactions are open on vinyl.
+---@return integer
+function write.count_open_on_vinyl()
+    return kept.open_on_vinyl
+end
+
+---Runs `job` in a transaction that begins with the user's triggers. Unless the bucket is served
+---here, readers of the log are told that its writes are not the application's.
 ---@param event string
 ---@param space any
 ---@param id integer
----@param job fun(): integer Returns how many rows it wrote.
+---@param job fun(): integer, string Returns how many rows it wrote, and those rows or, if it
+---deleted them, their keys.
 ---@return integer count
 function write.transact(event, space, id, job)
-    local result = atomic(function()
+    local is_own, ticket = buckets.look_up_access(id) == buckets.NO_ACCESS, nil
+    local share = space.engine == 'vinyl' and 1 or 0
+    kept.open_on_vinyl = kept.open_on_vinyl + share
+    local ok, result = pcall(atomic, function()
         write.on_bucket_event:run(event, id, { spaces = { space.name } })
-        return job()
+        local count, bytes = job()
+        if is_own and count > 0 then
+            ticket = native.announce_write(space.id, event == consts.BUCKET_EVENT.GC, bytes)
+        end
+        return count
     end)
+    kept.open_on_vinyl = kept.open_on_vinyl - share
+    if ticket then
+        native.end_write(ticket, box.info.signature)
+    end
+    if not ok then
+        error(result, 0)
+    end
     -- The commit does not yield in a temporary space.
     breathe(result)
     return result
@@ -47,97 +70,85 @@ end
 ---@param row string
 ---@param reason any
 local function reject(id, space, row, reason)
-    local shown = #row <= SHOWN_BYTES and msgpack.decode(row) or nil
+    local is_shown, shown = pcall(msgpack.decode, #row <= SHOWN_BYTES and row)
+    shown = is_shown and shown or nil
     error(errors.new('BUCKET_RECV_DATA_ERROR', id, space.name, shown, errors.make(reason)), 0)
 end
 
 ---@param space any
 ---@param id integer
 ---@param bytes string
+---@param replaceable integer[]
 ---@return integer count
-local function insert_rows(space, id, bytes)
-    local count, fate, row = scan.must(native.insert(space.id, bytes))
-    if fate then
-        reject(id, space, row, REASONS[fate] or box.error.last())
-    end
-    return count
-end
-
----A trigger on one space can alter rows that have arrived before, in any space. Watches for that.
----@param space any
----@param id integer
----@param job fun(): integer
----@param doomed table<string, true> The rows of the space that `job` is to delete.
----@return integer count
-local function run_watched(space, id, job, doomed)
-    local own_fiber, watchers, altered_space, altered_row = fiber.id(), {}, nil, nil
-    local ok, result = pcall(function()
-        for _, other in ipairs(schema.spaces()) do
-            local key_of = shard_index.extractor(shard_index.get(other))
-            watchers[other] = other:on_replace(function(old, new)
-                if old and fiber.id() == own_fiber and shard_index.bucket(key_of(old)) == id then
-                    local row = msgpack.encode(old)
-                    if other == space and doomed[row] and new == nil then
-                        doomed[row] = nil
-                    elseif row ~= msgpack.encode(new) then
-                        altered_space, altered_row = other, row
-                    end
-                end
-            end)
+local function put_rows(space, id, bytes, replaceable)
+    local total, offset, rivals_of = 0, 0, nil
+    while true do
+        local count, fate, row, after = scan.must(native.rows.insert(space.id, bytes, offset))
+        total, offset = total + count, after
+        if not fate then
+            return total
         end
-        return job()
-    end)
-    for other, watcher in pairs(watchers) do
-        -- The space may have been dropped meanwhile.
-        pcall(other.on_replace, other, nil, watcher)
+        local cause = REASONS[fate] or box.error.last()
+        if replaceable[1] and fate == 'refused' and cause.code == box.error.TUPLE_FOUND then
+            rivals_of = rivals_of or keys.rivalry(space, replaceable)
+            local has_namesake, rivals = rivals_of(row)
+            if has_namesake or rivals ~= '' then
+                scan.must(native.rows.delete_rows(space.id, rivals))
+                fate = select(2, scan.must(native.rows.replace(space.id, row)))
+                cause = REASONS[fate] or box.error.last()
+            end
+        end
+        if fate then
+            reject(id, space, row, cause)
+        end
+        total = total + 1
     end
-    if not ok then
-        error(result, 0)
-    elseif altered_row then
-        local reason = ('a trigger on space %s changed or deleted it'):format(space.name)
-        reject(id, altered_space, altered_row, reason)
-    elseif next(doomed) then
-        reject(id, space, next(doomed) or '', 'a trigger kept it from being replaced')
-    end
-    return result
 end
 
 ---Stores a chunk exactly as it is given, in one transaction, or raises an error and stores nothing.
 ---@param space_name string|integer
 ---@param id integer
 ---@param bytes string
+---@param replaceable integer[] A row of these buckets gives way to one that shares a unique key.
 ---@return integer count
-function write.insert(space_name, id, bytes)
+function write.store(space_name, id, bytes, replaceable)
     local space = schema.space(space_name)
     scan.pay_for(bytes)
     return write.transact(consts.BUCKET_EVENT.RECV, space, id, function()
-        if not schema.has_triggers(space) then
-            return insert_rows(space, id, bytes)
+        local count = put_rows(space, id, bytes, replaceable)
+        local misplaced = count > 0 and keys.find_misplaced(space, id, bytes, count)
+        if misplaced then
+            reject(id, space, misplaced, 'the shard index here puts it in another bucket')
         end
-        return run_watched(space, id, function()
-            return insert_rows(space, id, bytes)
-        end, {})
+        return count, bytes
     end)
 end
 
----Deletes the rows that `find` gives and no others, in one transaction, or raises an error.
----@param space any
----@param id integer
----@param find fun(): string[]
-function write.delete(space, id, find)
-    write.transact(consts.BUCKET_EVENT.GC, space, id, function()
-        local found, doomed = find(), {}
-        local function delete()
-            return (scan.must(native.delete_rows(space.id, table.concat(found))))
-        end
-        if not schema.has_triggers(space) then
-            return delete()
-        end
-        for _, row in ipairs(found) do
-            doomed[row] = true
-        end
-        return run_watched(space, id, delete, doomed)
-    end)
+---Deletes the buckets' rows that have those keys, in one transaction for each bucket.
+---@param index { space: string, name: string? }
+---@param ids integer[]
+---@param bytes string
+---@return integer count
+function write.delete(index, ids, bytes)
+    local space, by_bucket, total = schema.space(index.space), {}, 0
+    local found = keys.find(space, index.name, ids, bytes, math.huge)
+    for _, row in ipairs(found) do
+        by_bucket[row.bucket] = by_bucket[row.bucket] or {}
+        table.insert(by_bucket[row.bucket], row)
+    end
+    for id, rows in pairs(by_bucket) do
+        total = total
+            + write.transact(consts.BUCKET_EVENT.GC, space, id, function()
+                local doomed = keys.refresh(space, id, keys.rows_of(rows))
+                local count, deleted = scan.must(native.rows.delete_rows(space.id, doomed))
+                local left = schema.has_triggers(space) and keys.refresh(space, id, doomed) or ''
+                if left ~= '' then
+                    reject(id, space, left, 'a trigger kept it from being deleted')
+                end
+                return count, deleted
+            end)
+    end
+    return total
 end
 
 return write

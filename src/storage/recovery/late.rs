@@ -1,0 +1,386 @@
+//! Late writes: what code that takes no reference does to a bucket after the cut of its transfer.
+//! Refusing them would end the application's fibers, and they cannot follow the seal. So their
+//! rows are saved before the collector deletes them.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use crate::bucket::BucketId;
+use crate::bucket::state::Status;
+use crate::config::ReplicasetId;
+use crate::iproto::scan;
+use crate::storage::host::{
+    Chunk, Host, Index, Key, Keys, LateRows, Level, Link, Logged, Rows, Time,
+};
+use crate::storage::journal::{Backlog, Finding, Follower, Journal, Mirror, Search, await_visible};
+use crate::storage::peers::Peers;
+use crate::storage::wait::Wait;
+use crate::storage::wire::FindRows;
+use crate::storage::{Code, Origin, Place, Result};
+
+/// A new owner gets this long to say which of the deleted keys it has.
+const OWNER_TIME: Time = 1.0;
+/// It is asked once so many keys have come together, and at the end of the collector's step.
+const KEYS_TO_ASK: usize = 2000;
+/// How many of the log's newest files each search for a cut reads.
+const SEARCHED_FILES: [usize; 3] = [1, 4, usize::MAX];
+
+/// Buckets whose rows are known to be on their new owners up to the same position of the log.
+struct Watch<H: Host> {
+    owners: BTreeMap<BucketId, ReplicasetId>,
+    follower: Follower<H>,
+    mirror: Mirror,
+}
+
+/// Keys that were written here and that have no row in these buckets. Most are other buckets'.
+/// One that the owner has in one of these was deleted late.
+struct Absent {
+    ids: BTreeSet<BucketId>,
+    keys: BTreeMap<Index, Vec<Key>>,
+}
+
+pub struct LateWrites<H: Host> {
+    host: H,
+    journal: Rc<Journal<H>>,
+    watches: RefCell<Vec<Rc<RefCell<Watch<H>>>>>,
+    /// Garbage of transfers to here that were given up. It never was this replicaset's.
+    never_owned: RefCell<BTreeSet<BucketId>>,
+    /// What the collector has deleted since the last look at the log.
+    erased: RefCell<Vec<Chunk>>,
+    absent: RefCell<BTreeMap<ReplicasetId, Absent>>,
+}
+
+impl<H: Host> LateWrites<H> {
+    pub fn new(host: H, journal: Rc<Journal<H>>) -> Self {
+        Self {
+            host,
+            journal,
+            watches: RefCell::default(),
+            never_owned: RefCell::default(),
+            erased: RefCell::default(),
+            absent: RefCell::default(),
+        }
+    }
+
+    /// What the follower and the mirror find from now on is late for these buckets.
+    pub fn watch(
+        &self,
+        ids: &[BucketId],
+        owner: &ReplicasetId,
+        follower: Follower<H>,
+        mirror: Mirror,
+    ) {
+        let owners = ids.iter().map(|&id| (id, owner.clone())).collect();
+        self.watches.borrow_mut().push(Rc::new(RefCell::new(Watch { owners, follower, mirror })));
+    }
+
+    pub fn note_change(&self, id: BucketId, old: Option<Status>, new: Option<Status>) {
+        if (old, new) == (Some(Status::Receiving), Some(Status::Garbage)) {
+            self.never_owned.borrow_mut().insert(id);
+        } else if !matches!(new, Some(Status::Sent | Status::Garbage)) {
+            self.never_owned.borrow_mut().remove(&id);
+            self.release(id);
+        }
+    }
+
+    /// The bucket has no rows left. One that is added later stays.
+    pub fn release(&self, id: BucketId) {
+        self.watches.borrow_mut().retain(|watch| {
+            watch.borrow_mut().owners.remove(&id);
+            !watch.borrow().owners.is_empty()
+        });
+    }
+
+    /// Whoever collects next finds the cuts in the log.
+    pub fn forget(&self) {
+        drop((self.watches.take(), self.erased.take(), self.absent.take()));
+    }
+
+    fn covers(&self, id: BucketId) -> bool {
+        self.never_owned.borrow().contains(&id)
+            || self.watches.borrow().iter().any(|watch| watch.borrow().owners.contains_key(&id))
+    }
+
+    fn has_left(&self, id: BucketId) -> bool {
+        self.host.record(id).is_some_and(|r| matches!(r.status, Status::Sent | Status::Garbage))
+    }
+
+    /// Saves the late writes so far, to these buckets and to any others that have left. The rows
+    /// of these may then be deleted, if `check` follows each transaction.
+    pub async fn begin(&self, place: &Place, ids: &[BucketId]) -> Result {
+        self.watches.borrow_mut().retain(|w| w.borrow().follower.backlog.borrow().check().is_ok());
+        let unknown: Vec<_> = ids.iter().copied().filter(|&id| !self.covers(id)).collect();
+        if !unknown.is_empty() {
+            self.adopt(place, &unknown).await?;
+        }
+        for watch in self.due() {
+            let ids: Vec<_> = watch.borrow().owners.keys().copied().collect();
+            let now = Mirror::read(&self.host, &ids).await?;
+            let watch = watch.borrow();
+            watch.follower.backlog.borrow_mut().extend(watch.mirror.changes(&now, &ids));
+        }
+        self.check(None).await
+    }
+
+    fn due(&self) -> Vec<Rc<RefCell<Watch<H>>>> {
+        let mut watches = self.watches.borrow().clone();
+        watches.retain(|watch| watch.borrow().owners.keys().any(|&id| self.has_left(id)));
+        watches
+    }
+
+    /// Saves the rows that the log has named since the last call. `erased` has just been deleted,
+    /// and a write may have come between that call and the deletion.
+    pub async fn check(&self, erased: Option<Chunk>) -> Result {
+        self.erased.borrow_mut().extend(erased);
+        let watches = self.due();
+        for watch in &watches {
+            let reader = watch.borrow().follower.clone();
+            reader.catch_up().await;
+        }
+        // Taken at one moment, so that afterwards one watch can stand for all.
+        let backlogs: Vec<_> =
+            watches.iter().map(|w| w.borrow().follower.backlog.clone()).collect();
+        backlogs.iter().try_for_each(|backlog| backlog.borrow().check())?;
+        let mut taken: Vec<_> = backlogs.iter().flat_map(|it| it.borrow_mut().take()).collect();
+        // What users' triggers do when the collector deletes a row is no write of the application.
+        taken.iter_mut().for_each(|changed| changed.retain(|keys| !keys.is_side_effect));
+        let result = self.save_all_changed(&watches, &taken).await;
+        if result.is_err() {
+            backlogs
+                .iter()
+                .zip(taken)
+                .for_each(|(backlog, keys)| backlog.borrow_mut().extend(keys));
+            return result;
+        }
+        self.erased.take();
+        self.merge(&watches);
+        let waiting = |absent: &Absent| absent.keys.values().map(Vec::len).sum::<usize>();
+        if self.absent.borrow().values().map(waiting).sum::<usize>() >= KEYS_TO_ASK {
+            self.ask_owners().await?;
+        }
+        Ok(())
+    }
+
+    fn merge(&self, watches: &[Rc<RefCell<Watch<H>>>]) {
+        let mut all = self.watches.borrow_mut();
+        let mut listed = watches.to_vec();
+        listed.retain(|watch| all.iter().any(|other| Rc::ptr_eq(watch, other)));
+        let Some((first, rest)) = listed.split_first() else { return };
+        for watch in rest {
+            all.retain(|other| !Rc::ptr_eq(watch, other));
+            let (mut first, mut watch) = (first.borrow_mut(), watch.borrow_mut());
+            first.owners.append(&mut watch.owners);
+            first.mirror.merge(std::mem::take(&mut watch.mirror));
+        }
+    }
+
+    async fn save_all_changed(
+        &self,
+        watches: &[Rc<RefCell<Watch<H>>>],
+        taken: &[Vec<Rc<Keys>>],
+    ) -> Result {
+        if taken.iter().any(|changed| !changed.is_empty()) {
+            await_visible(&self.host).await?;
+        }
+        for (watch, changed) in watches.iter().zip(taken) {
+            let gone = self.save_erased(watch, changed).await?;
+            self.save_present(watch, changed, &gone).await?;
+        }
+        Ok(())
+    }
+
+    /// Saves the changed rows among those that have just been deleted. Returns their keys.
+    async fn save_erased(
+        &self,
+        watch: &RefCell<Watch<H>>,
+        changed: &[Rc<Keys>],
+    ) -> Result<BTreeSet<(Index, Key)>> {
+        let (mut late, mut gone) = (Vec::new(), BTreeSet::new());
+        for Chunk { space, bucket, rows, .. } in self.erased.borrow().iter() {
+            let (mut watch, index) = (watch.borrow_mut(), Index::primary(space));
+            let lists = changed.iter().filter(|list| list.index == index);
+            let named: BTreeSet<_> = lists.flat_map(|list| &list.keys).collect();
+            if !watch.owners.contains_key(bucket) || named.is_empty() && !watch.mirror.covers(space)
+            {
+                continue;
+            }
+            for (key, row) in self.host.keys_of(space, rows)?.into_iter().zip(scan::values(rows)) {
+                let is_late = named.contains(&key) || watch.mirror.differs(space, &key, row);
+                watch.mirror.forget(space, [&*key]);
+                if is_late {
+                    late.push(LateRows::changed(space, *bucket, row.to_vec().into()));
+                    gone.insert((index.clone(), key));
+                }
+            }
+        }
+        self.save(late).await.map(|()| gone)
+    }
+
+    /// Saves the changed rows that are still here, and notes the keys that have none.
+    async fn save_present(
+        &self,
+        watch: &RefCell<Watch<H>>,
+        changed: &[Rc<Keys>],
+        gone: &BTreeSet<(Index, Key)>,
+    ) -> Result {
+        let owners = watch.borrow().owners.clone();
+        let ids: Vec<_> = owners.keys().copied().collect();
+        let mut search = Search::new(&self.host, &ids, changed);
+        // A row that is rolled back later is saved for nothing, which harms nobody.
+        while let Some((index, findings)) = search.glance(&self.host).await? {
+            let (mut late, mut absent, space) = (Vec::new(), Vec::new(), &index.space);
+            watch.borrow_mut().mirror.forget(space, findings.iter().map(|finding| &*finding.key));
+            for Finding { key, row } in findings {
+                match row {
+                    Some(found) => late.push(LateRows::changed(space, found.bucket, found.row)),
+                    None if gone.contains(&(index.clone(), key.clone())) => {}
+                    None => absent.push(key),
+                }
+            }
+            self.save(late.clone()).await?;
+            for LateRows { bucket, rows, .. } in &late {
+                watch.borrow_mut().mirror.note(&self.host, space, *bucket, rows)?;
+            }
+            self.note_absent(&owners, &index, &absent);
+        }
+        Ok(())
+    }
+
+    fn note_absent(&self, owners: &BTreeMap<BucketId, ReplicasetId>, index: &Index, keys: &[Key]) {
+        let mut all = self.absent.borrow_mut();
+        for owner in owners.values().filter(|_| !keys.is_empty()).collect::<BTreeSet<_>>() {
+            let empty = || Absent { ids: BTreeSet::new(), keys: BTreeMap::new() };
+            let absent = all.entry(owner.clone()).or_insert_with(empty);
+            absent.ids.extend(owners.iter().filter(|(_, its)| *its == owner).map(|(id, _)| id));
+            absent.keys.entry(index.clone()).or_default().extend_from_slice(keys);
+        }
+    }
+
+    async fn save(&self, late: Vec<LateRows>) -> Result {
+        if late.is_empty() { Ok(()) } else { self.host.save_late_rows(late).await }
+    }
+
+    /// Saves the owners' rows that were deleted here after the cut. Such a row is not lost, so an
+    /// owner that does not answer holds nothing up.
+    pub async fn ask_owners(&self) -> Result {
+        for (owner, absent) in self.absent.take() {
+            match self.ask_owner(&owner, absent).await {
+                Ok(late) => self.save(late).await?,
+                // It does not know the question.
+                Err(e) if e.origin() == Origin::Raised && e.code() == Code::Plain => {}
+                Err(error) => {
+                    let format = "replicaset %s could not be asked about late deletions: %s";
+                    self.host.log(Level::Warn, format, &[&owner, &self.host.describe(&error)]);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn ask_owner(&self, owner: &ReplicasetId, absent: Absent) -> Result<Vec<LateRows>> {
+        let (host, mut late) = (&self.host, Vec::new());
+        let link = host.link(owner, None, host.after(OWNER_TIME)).await?;
+        for (index, keys) in absent.keys.into_iter().filter(|_| link.is_ours()) {
+            for keys in keys.chunks(KEYS_TO_ASK) {
+                let (ids, keys) = (absent.ids.iter().copied().collect(), Rows::from(keys.concat()));
+                let question = FindRows { index: index.clone(), ids, keys };
+                let found = host.ask(&link, host.after(OWNER_TIME), question).await?.into_iter();
+                late.extend(found.map(|it| LateRows::deleted(&index.space, it.bucket, it.row)));
+            }
+        }
+        Ok(late)
+    }
+
+    /// Watches buckets that another master sent, or this one before it restarted.
+    async fn adopt(&self, place: &Place, ids: &[BucketId]) -> Result {
+        let mut followers = BTreeMap::new();
+        for &id in ids {
+            let destination = self.host.record(id).and_then(|record| record.destination);
+            let owner = destination.map(|to| place.find(to.as_str()).cloned().unwrap_or(to));
+            let follower = self.journal.follow().await?;
+            // With no destination, an operator has dropped it.
+            match owner {
+                Some(owner) if self.host.size(&[id], 0).await? != [0] => {
+                    followers.insert(id, (owner, follower));
+                }
+                Some(owner) => self.watch(&[id], &owner, follower, Mirror::new(&self.host)),
+                None => _ = self.never_owned.borrow_mut().insert(id),
+            }
+        }
+        for files in SEARCHED_FILES {
+            let wanted = followers.keys().copied().collect();
+            // A log that cannot be read proves nothing, and then every row is saved.
+            for (id, past) in self.search(&wanted, files).await.unwrap_or_default() {
+                let (owner, follower) = followers.remove(&id).expect("it was wanted");
+                match past.map(|mut backlog| backlog.take()) {
+                    None => _ = self.never_owned.borrow_mut().insert(id),
+                    Some(Ok(keys)) => {
+                        follower.backlog.borrow_mut().extend(keys);
+                        self.watch(&[id], &owner, follower, Mirror::new(&self.host));
+                    }
+                    Some(Err(_)) => _ = followers.insert(id, (owner, follower)),
+                }
+            }
+        }
+        for (id, (owner, follower)) in followers {
+            let format = "all rows of bucket %s are saved: the log does not tell which are late";
+            self.host.log(Level::Warn, format, &[&id]);
+            let mirror = self.save_whole(&[id]).await?;
+            self.watch(&[id], &owner, follower, mirror);
+        }
+        Ok(())
+    }
+
+    /// Saves every row that the buckets have here.
+    pub async fn save_whole(&self, ids: &[BucketId]) -> Result<Mirror> {
+        let (host, mut mirror) = (&self.host, Mirror::new(&self.host));
+        let mut reader = host.open_rows(ids, None).await?;
+        while let Some(Chunk { space, bucket, rows, .. }) = host.read_rows(&mut reader).await? {
+            mirror.note(host, &space, bucket, &rows)?;
+            self.save(vec![LateRows::changed(&space, bucket, rows)]).await?;
+        }
+        Ok(mirror)
+    }
+
+    /// For each bucket whose last transfer began in the newest files of the log: the keys written
+    /// since it became `sending`, which is before its cut, or `None` if it was arriving.
+    async fn search(
+        &self,
+        ids: &BTreeSet<BucketId>,
+        files: usize,
+    ) -> Result<BTreeMap<BucketId, Option<Backlog>>> {
+        let (mut found, mut collected) = (BTreeMap::new(), BTreeSet::new());
+        let log = if ids.is_empty() { None } else { self.host.open_old_log(files)? };
+        let Some(mut log) = log else { return Ok(found) };
+        let goal = self.host.log_position();
+        loop {
+            let (position, entries) = self.host.read_log(&mut log)?;
+            for entry in &entries {
+                match *entry {
+                    Logged::Record { id, status } if ids.contains(&id) => match status {
+                        Status::Sending => {
+                            found.insert(id, Some(Backlog::new(H::MOST_CHANGED_KEYS)));
+                            collected.remove(&id);
+                        }
+                        Status::Receiving => _ = found.insert(id, None),
+                        Status::Garbage => _ = collected.insert(id),
+                        _ => {}
+                    },
+                    _ => {
+                        // The collector's own deletions cannot be told from others any more.
+                        let is_delete = matches!(entry, Logged::Keys(list) if list.is_delete);
+                        let due = found
+                            .iter_mut()
+                            .filter(|(id, _)| !is_delete || !collected.contains(id));
+                        due.flat_map(|(_, backlog)| backlog).for_each(|backlog| backlog.add(entry));
+                    }
+                }
+            }
+            if position >= goal {
+                return Ok(found);
+            }
+            self.host.sleep(0.0).await;
+        }
+    }
+}
