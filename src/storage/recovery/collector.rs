@@ -23,6 +23,8 @@ const REPLICA_TIME: Time = 10.0;
 const RECORD_TIME: Time = 1.0;
 /// Records that are deleted in one transaction.
 const BATCH: usize = 100;
+/// A job that is still adding rows to a bucket after so many passes over it leaves them as strays.
+const MOST_PASSES: u32 = 3;
 
 pub struct Collector {
     pub service: Service,
@@ -96,6 +98,7 @@ impl<H: Host> Storage<H> {
     ) -> Result {
         self.host.check_spaces(&[])?;
         let mut eraser = self.host.open_eraser(id).await?;
+        let (mut passes, mut found_before) = (1, self.late_writes.found_count());
         loop {
             check()?;
             let (erased, is_done) = self.write(self.host.erase_rows(&mut eraser)).await?;
@@ -103,7 +106,13 @@ impl<H: Host> Storage<H> {
                 self.late_writes.check(erased).await?;
             }
             if is_done {
-                return Ok(());
+                // A late row may have been added behind the eraser.
+                let found = self.late_writes.found_count();
+                if found == found_before || !saves_late_writes || passes == MOST_PASSES {
+                    return Ok(());
+                }
+                (passes, found_before) = (passes + 1, found);
+                eraser = self.host.open_eraser(id).await?;
             }
             self.pace(pacer).await;
         }

@@ -2,7 +2,7 @@
 //! Refusing them would end the application's fibers, and they cannot follow the seal. So their
 //! rows are saved before the collector deletes them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
@@ -19,8 +19,10 @@ use crate::storage::wait::Wait;
 use crate::storage::wire::FindRows;
 use crate::storage::{Code, Origin, Place, Result};
 
-/// A new owner gets this long to say which of the deleted keys it has.
+/// A new owner must be within reach so soon.
 const OWNER_TIME: Time = 1.0;
+/// It then gets this long to say which of the deleted keys it has. Vinyl may read each from disk.
+const ANSWER_TIME: Time = 10.0;
 /// It is asked once so many keys have come together, and at the end of the collector's step.
 const KEYS_TO_ASK: usize = 2000;
 /// How many of the log's newest files each search for a cut reads.
@@ -31,6 +33,8 @@ struct Watch<H: Host> {
     owners: BTreeMap<BucketId, ReplicasetId>,
     follower: Follower<H>,
     mirror: Mirror,
+    /// The rows that have been saved and not collected yet, by their primary keys.
+    saved: BTreeMap<(Index, Key), BucketId>,
 }
 
 /// Keys that were written here and that have no row in these buckets. Most are other buckets'.
@@ -49,6 +53,9 @@ pub struct LateWrites<H: Host> {
     /// What the collector has deleted since the last look at the log.
     erased: RefCell<Vec<Chunk>>,
     absent: RefCell<BTreeMap<ReplicasetId, Absent>>,
+    /// The primary keys of the rows that were found and saved since the owners were last asked.
+    present: RefCell<BTreeSet<(Index, Key)>>,
+    found_count: Cell<usize>,
 }
 
 impl<H: Host> LateWrites<H> {
@@ -60,7 +67,14 @@ impl<H: Host> LateWrites<H> {
             never_owned: RefCell::default(),
             erased: RefCell::default(),
             absent: RefCell::default(),
+            present: RefCell::default(),
+            found_count: Cell::default(),
         }
+    }
+
+    /// Grows when a late row is found that has not been deleted yet.
+    pub fn found_count(&self) -> usize {
+        self.found_count.get()
     }
 
     /// What the follower and the mirror find from now on is late for these buckets.
@@ -72,7 +86,8 @@ impl<H: Host> LateWrites<H> {
         mirror: Mirror,
     ) {
         let owners = ids.iter().map(|&id| (id, owner.clone())).collect();
-        self.watches.borrow_mut().push(Rc::new(RefCell::new(Watch { owners, follower, mirror })));
+        let watch = Watch { owners, follower, mirror, saved: BTreeMap::new() };
+        self.watches.borrow_mut().push(Rc::new(RefCell::new(watch)));
     }
 
     pub fn note_change(&self, id: BucketId, old: Option<Status>, new: Option<Status>) {
@@ -88,13 +103,14 @@ impl<H: Host> LateWrites<H> {
     pub fn release(&self, id: BucketId) {
         self.watches.borrow_mut().retain(|watch| {
             watch.borrow_mut().owners.remove(&id);
+            watch.borrow_mut().saved.retain(|_, bucket| *bucket != id);
             !watch.borrow().owners.is_empty()
         });
     }
 
     /// Whoever collects next finds the cuts in the log.
     pub fn forget(&self) {
-        drop((self.watches.take(), self.erased.take(), self.absent.take()));
+        drop((self.watches.take(), self.erased.take(), self.absent.take(), self.present.take()));
     }
 
     fn covers(&self, id: BucketId) -> bool {
@@ -171,6 +187,7 @@ impl<H: Host> LateWrites<H> {
             all.retain(|other| !Rc::ptr_eq(watch, other));
             let (mut first, mut watch) = (first.borrow_mut(), watch.borrow_mut());
             first.owners.append(&mut watch.owners);
+            first.saved.append(&mut watch.saved);
             first.mirror.merge(std::mem::take(&mut watch.mirror));
         }
     }
@@ -185,6 +202,7 @@ impl<H: Host> LateWrites<H> {
         }
         for (watch, changed) in watches.iter().zip(taken) {
             let gone = self.save_erased(watch, changed).await?;
+            self.find_deleted_since(watch, changed).await?;
             self.save_present(watch, changed, &gone).await?;
         }
         Ok(())
@@ -201,13 +219,15 @@ impl<H: Host> LateWrites<H> {
             let (mut watch, index) = (watch.borrow_mut(), Index::primary(space));
             let lists = changed.iter().filter(|list| list.index == index);
             let named: BTreeSet<_> = lists.flat_map(|list| &list.keys).collect();
-            if !watch.owners.contains_key(bucket) || named.is_empty() && !watch.mirror.covers(space)
-            {
+            let is_plain =
+                named.is_empty() && watch.saved.is_empty() && !watch.mirror.covers(space);
+            if !watch.owners.contains_key(bucket) || is_plain {
                 continue;
             }
             for (key, row) in self.host.keys_of(space, rows)?.into_iter().zip(scan::values(rows)) {
                 let is_late = named.contains(&key) || watch.mirror.differs(space, &key, row);
                 watch.mirror.forget(space, [&*key]);
+                watch.saved.remove(&(index.clone(), key.clone()));
                 if is_late {
                     late.push(LateRows::changed(space, *bucket, row.to_vec().into()));
                     gone.insert((index.clone(), key));
@@ -215,6 +235,31 @@ impl<H: Host> LateWrites<H> {
             }
         }
         self.save(late).await.map(|()| gone)
+    }
+
+    /// A saved row may since have been deleted by a secondary key that it does not have on its new
+    /// owner. So the owner is asked by the primary key.
+    async fn find_deleted_since(&self, watch: &RefCell<Watch<H>>, changed: &[Rc<Keys>]) -> Result {
+        let secondary = changed.iter().filter(|list| list.index.name.is_some());
+        let spaces: BTreeSet<_> = secondary.map(|list| &list.index.space).collect();
+        let saved_in = |space: &String| {
+            let watch = watch.borrow();
+            let keys = watch.saved.keys().filter(|(index, _)| index.space == *space);
+            Rc::new(Keys::of(Index::primary(space), keys.map(|(_, key)| key.clone()).collect()))
+        };
+        let lists: Vec<_> = spaces.into_iter().map(saved_in).collect();
+        let owners = watch.borrow().owners.clone();
+        let ids: Vec<_> = owners.keys().copied().collect();
+        let mut search = Search::new(&self.host, &ids, &lists);
+        while let Some((index, findings)) = search.glance(&self.host).await? {
+            let absent = findings.into_iter().filter(|finding| finding.row.is_none());
+            let absent: Vec<_> = absent.map(|finding| finding.key).collect();
+            for key in &absent {
+                watch.borrow_mut().saved.remove(&(index.clone(), key.clone()));
+            }
+            self.note_absent(&owners, &index, &absent);
+        }
+        Ok(())
     }
 
     /// Saves the changed rows that are still here, and notes the keys that have none.
@@ -232,16 +277,22 @@ impl<H: Host> LateWrites<H> {
             let (mut late, mut absent, space) = (Vec::new(), Vec::new(), &index.space);
             watch.borrow_mut().mirror.forget(space, findings.iter().map(|finding| &*finding.key));
             for Finding { key, row } in findings {
-                match row {
-                    Some(found) => late.push(LateRows::changed(space, found.bucket, found.row)),
-                    None if gone.contains(&(index.clone(), key.clone())) => {}
-                    None => absent.push(key),
+                // A secondary key may have passed from a deleted row to the one that has it now.
+                let may_be_deleted = row.is_none() || index.name.is_some();
+                late.extend(row.map(|found| LateRows::changed(space, found.bucket, found.row)));
+                if may_be_deleted && !gone.contains(&(index.clone(), key.clone())) {
+                    absent.push(key);
                 }
             }
             self.save(late.clone()).await?;
             for LateRows { bucket, rows, .. } in &late {
                 watch.borrow_mut().mirror.note(&self.host, space, *bucket, rows)?;
+                for key in self.host.keys_of(space, rows)? {
+                    watch.borrow_mut().saved.insert((Index::primary(space), key.clone()), *bucket);
+                    self.present.borrow_mut().insert((Index::primary(space), key));
+                }
             }
+            self.found_count.update(|count| count + late.len());
             self.note_absent(&owners, &index, &absent);
         }
         Ok(())
@@ -264,8 +315,9 @@ impl<H: Host> LateWrites<H> {
     /// Saves the owners' rows that were deleted here after the cut. Such a row is not lost, so an
     /// owner that does not answer holds nothing up.
     pub async fn ask_owners(&self) -> Result {
+        let present = self.present.take();
         for (owner, absent) in self.absent.take() {
-            match self.ask_owner(&owner, absent).await {
+            match self.ask_owner(&owner, absent, &present).await {
                 Ok(late) => self.save(late).await?,
                 // It does not know the question.
                 Err(e) if e.origin() == Origin::Raised && e.code() == Code::Plain => {}
@@ -278,15 +330,27 @@ impl<H: Host> LateWrites<H> {
         Ok(())
     }
 
-    async fn ask_owner(&self, owner: &ReplicasetId, absent: Absent) -> Result<Vec<LateRows>> {
+    async fn ask_owner(
+        &self,
+        owner: &ReplicasetId,
+        absent: Absent,
+        present: &BTreeSet<(Index, Key)>,
+    ) -> Result<Vec<LateRows>> {
         let (host, mut late) = (&self.host, Vec::new());
         let link = host.link(owner, None, host.after(OWNER_TIME)).await?;
         for (index, keys) in absent.keys.into_iter().filter(|_| link.is_ours()) {
             for keys in keys.chunks(KEYS_TO_ASK) {
                 let (ids, keys) = (absent.ids.iter().copied().collect(), Rows::from(keys.concat()));
                 let question = FindRows { index: index.clone(), ids, keys };
-                let found = host.ask(&link, host.after(OWNER_TIME), question).await?.into_iter();
-                late.extend(found.map(|it| LateRows::deleted(&index.space, it.bucket, it.row)));
+                for found in host.ask(&link, host.after(ANSWER_TIME), question).await? {
+                    // A row that has only lost a secondary key has been saved as it is now.
+                    let is_present = |key| present.contains(&(Index::primary(&index.space), key));
+                    if index.name.is_none()
+                        || !host.keys_of(&index.space, &found.row)?.into_iter().any(is_present)
+                    {
+                        late.push(LateRows::deleted(&index.space, found.bucket, found.row));
+                    }
+                }
             }
         }
         Ok(late)
