@@ -74,13 +74,16 @@ function Cluster.new(options)
         config = {
             sharding = {},
             bucket_count = 30,
-            feedback_enabled = false,
             replication_timeout = 0.2,
             replication_connect_timeout = 10,
             replication_connect_quorum = 0,
             memtx_memory = 512 * 1024 * 1024,
         },
     }, Cluster)
+    -- A Tarantool that was built without the feedback daemon refuses its option.
+    if box.internal.feedback_daemon then
+        self.config.feedback_enabled = false
+    end
     for key, value in pairs(self.options.config or {}) do
         self.config[key] = value
     end
