@@ -1,5 +1,5 @@
-//! Moving buckets from one replicaset to another. docs/transfers.md follows one transfer through
-//! these files.
+//! Moving buckets from one replicaset to another. docs/internals/transfers.md follows one transfer
+//! through these files.
 
 mod copy;
 mod destination;
