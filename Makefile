@@ -45,14 +45,14 @@ ROCK_DIR := dist$(if $(filter 5.4,$(LUA_VERSION)),/lua5.4)
 ROCK_TREE := $(CURDIR)/build/rock-$(LUA_VERSION)
 
 .PHONY: help build module demo test lint lint-rust lint-lua test-rust test-lua format bench \
-	chaos soak mutants scale fuzz rock rock-files install clean
+	applications chaos soak mutants scale fuzz rock rock-files install clean
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
 # Every feature's library has the same name in cargo's directory.
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
 
 build: build/5.1/vshard/native.so build/5.4/vshard/native.so $(COMMAND) ## Build everything
 
@@ -128,6 +128,9 @@ format: setup-lint ## Format the Rust and the Lua
 
 bench: setup-run build/5.1/vshard/native.so ## Run the benchmarks
 	$(TARANTOOL) benches/run.lua
+
+applications: setup-run build/5.1/vshard/native.so ## Run generated applications on buckets that move, seeded by SEED
+	$(TARANTOOL) tests/applications/run.lua
 
 chaos: setup-run build/5.1/vshard/native.so ## Inject FAULTS real faults (1,000), seeded by SEED
 	$(TARANTOOL) tests/chaos/run.lua

@@ -8,6 +8,7 @@ package.path = ('%s/?.lua;%s/lua/?.lua;%s'):format(tests, tests, package.path)
 
 local round = require('chaos.round')
 local t = require('harness.test')
+local tally = require('harness.tally')
 local variants = require('chaos.variants')
 
 io.stdout:setvbuf('line')
@@ -15,16 +16,7 @@ io.stdout:setvbuf('line')
 local ROUND_FAULTS = 50
 local MOST_SHOWN = 20
 
-local function setting(name, default)
-    local text = os.getenv(name) or ''
-    if text ~= '' and not text:match('^[1-9]%d*$') then
-        io.stderr:write(name, ' must be a whole number above 0\n')
-        os.exit(2)
-    end
-    return tonumber(text) or default
-end
-
-local first_seed, fault_count = setting('SEED', os.time()), setting('FAULTS', 1000)
+local first_seed, fault_count = tally.setting('SEED', os.time()), tally.setting('FAULTS', 1000)
 local rounds, passed, totals, kinds = math.ceil(fault_count / ROUND_FAULTS), 0, {}, {}
 
 local wanted = os.getenv('VARIANT') or ''
@@ -39,21 +31,6 @@ for _, variant in pairs(chosen and {} or variants.all) do
     end
 end
 
-local function add(sums, counts)
-    for name, count in pairs(counts) do
-        sums[name] = (sums[name] or 0) + count
-    end
-end
-
-local function list(counts)
-    local parts = {}
-    for name, count in pairs(counts) do
-        table.insert(parts, ('%s %d'):format(name:gsub('_', ' '), count))
-    end
-    table.sort(parts)
-    return table.concat(parts, ', ')
-end
-
 for i = 0, rounds - 1 do
     local seed, count = first_seed + i, math.min(ROUND_FAULTS, fault_count - i * ROUND_FAULTS)
     local variant = chosen or variants.of_seed(seed)
@@ -66,15 +43,15 @@ for i = 0, rounds - 1 do
             table.insert(story, os.date('        %H:%M:%S ') .. line)
         end)
         t.eq({ unpack(violations, 1, math.min(#violations, MOST_SHOWN)) }, {})
-        table.insert(story, '        ' .. list(counts))
-        add(totals, counts)
-        add(kinds, dealt)
+        table.insert(story, '        ' .. tally.list(counts))
+        tally.add(totals, counts)
+        tally.add(kinds, dealt)
         passed = passed + 1
     end)
 end
 
 t.run()
 print(('Tarantool %s: %d of %d rounds passed'):format(_TARANTOOL, passed, rounds))
-print(list(totals))
-print(list(kinds))
+print(tally.list(totals))
+print(tally.list(kinds))
 os.exit(passed == rounds and 0 or 1)
