@@ -7,14 +7,17 @@ release_check.before('vshard')
 local consts = require('vshard.consts')
 local host = require('vshard.host')
 
-return release_check.after({
-    _VERSION = consts.VERSION,
-    NULL = host.NULL,
-    consts = consts,
-    error = require('vshard.error'),
-    extension = host.extension,
-    metrics = require('vshard.metrics'),
-    rebalancer = require('vshard.rebalancer'),
-    router = require('vshard.router'),
-    storage = host.is_tarantool and require('vshard.storage') or nil,
-})
+-- A storage makes this table the global `vshard`, unless the application has set one.
+local vshard = require('vshard.reload').keep('package', {})
+
+vshard._VERSION = consts.VERSION
+vshard.NULL = host.NULL
+vshard.consts = consts
+vshard.error = require('vshard.error')
+vshard.extension = host.extension
+vshard.metrics = require('vshard.metrics')
+vshard.rebalancer = require('vshard.rebalancer')
+vshard.router = require('vshard.router')
+vshard.storage = host.is_tarantool and require('vshard.storage') or nil
+
+return release_check.after(vshard)

@@ -26,7 +26,7 @@ pub struct Query {
     pub limit: usize,
 }
 
-/// Reads or writes by bucket, from lua/vshard/storage/status/traffic.lua. Rates add up.
+/// Reads or writes by bucket, from lua/vshard/storage/bucket/traffic.lua. Rates add up.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Tally {
     pub is_write: bool,

@@ -9,7 +9,7 @@ local msgpack = require('msgpack')
 local msgpackffi = require('msgpackffi')
 local native = require('vshard.native')
 local new_table = require('table.new')
-local version = require('vshard.compat.version')
+local version = require('vshard.version')
 local wire = require('vshard.host.tarantool_wire')
 
 json.cfg({ encode_use_tostring = true, encode_invalid_numbers = true })

@@ -2,9 +2,12 @@
 
 require('vshard.release_check').before('vshard.storage')
 
-local loads = require('vshard.reload').begin('storage')
+local reload = require('vshard.reload')
+
+local loads = reload.begin('storage')
 
 local bucket_api = require('vshard.storage.bucket.api')
+local buckets = require('vshard.storage.bucket.records')
 local driver = require('vshard.driver')
 local host = require('vshard.host')
 local info = require('vshard.storage.status.info')
@@ -81,7 +84,8 @@ function guarded.sync(timeout)
     return is_synced
 end
 
-local storage = require('vshard.reload').keep('storage.module', {})
+local storage = reload.keep('storage.module', {})
+reload.keep('package', {}).storage = storage
 
 for name, func in pairs(guarded) do
     storage[name] = function(...)
@@ -93,8 +97,8 @@ for name, func in pairs(guarded) do
 end
 
 storage.call = require('vshard.storage.call')
-storage.cfg = require('vshard.storage.setup.cfg')
-storage.internal = require('vshard.compat.storage_internal')
+storage.cfg = require('vshard.storage.cfg')
+storage.internal = require('vshard.compat.storage_internal')(state, buckets)
 storage.on_master_enable = role.trigger_setter(true)
 storage.on_master_disable = role.trigger_setter(false)
 

@@ -1,4 +1,4 @@
--- Who this storage is, and what it may do now. The files in `setup/` and the protocols write it;
+-- Who this storage is, and what it may do now. `cfg.lua`, `setup/` and the protocols write it;
 -- every other part of the storage reads it.
 
 local errors = require('vshard.error')

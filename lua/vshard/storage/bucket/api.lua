@@ -8,7 +8,7 @@ local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local parallel = require('vshard.parallel')
-local refs = require('vshard.storage.call.refs')
+local refs = require('vshard.storage.bucket.refs')
 local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
 

@@ -1,11 +1,11 @@
 -- `vshard.storage.call`: runs a user's function under a reference to its bucket. The usual call
--- takes and drops its reference here; anything else is left to `refs.lua`.
+-- takes and drops its reference here; anything else is left to `bucket/refs.lua`.
 
 local buckets = require('vshard.storage.bucket.records')
-local invoke = require('vshard.storage.call.invoke')
-local refs = require('vshard.storage.call.refs')
+local invoke = require('vshard.storage.invoke')
+local refs = require('vshard.storage.bucket.refs')
 local state = require('vshard.storage.state')
-local traffic = require('vshard.storage.status.traffic')
+local traffic = require('vshard.storage.bucket.traffic')
 
 local access, reads, writes = buckets.access, buckets.reads, buckets.writes
 local recent_reads, recent_writes = traffic.reads, traffic.writes

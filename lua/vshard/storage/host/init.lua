@@ -71,7 +71,7 @@ for _, part in ipairs({
     (require('vshard.storage.host.log')),
     (require('vshard.storage.host.replication')),
     (require('vshard.storage.host.rows')),
-    (require('vshard.storage.setup.promotion')),
+    (require('vshard.storage.host.promotion')),
     (require('vshard.storage.host.sizes')),
 }) do
     for name, func in pairs(part) do

@@ -1,7 +1,7 @@
 -- `Host` on Tarantool's replication.
 
 local host = require('vshard.host')
-local members = require('vshard.storage.status.members')
+local members = require('vshard.storage.members')
 local native = require('vshard.native')
 local state = require('vshard.storage.state')
 

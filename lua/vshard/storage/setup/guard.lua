@@ -6,8 +6,8 @@
 
 local buckets = require('vshard.storage.bucket.records')
 local errors = require('vshard.error')
-local invoke = require('vshard.storage.call.invoke')
-local refs = require('vshard.storage.call.refs')
+local invoke = require('vshard.storage.invoke')
+local refs = require('vshard.storage.bucket.refs')
 local rows = require('vshard.storage.bucket.rows')
 local shard_index = require('vshard.storage.bucket.rows.shard_index')
 local state = require('vshard.storage.state')

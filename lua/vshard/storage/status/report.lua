@@ -5,13 +5,13 @@ local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
 local host = require('vshard.host')
 local late_writes = require('vshard.storage.bucket.late_writes')
-local members = require('vshard.storage.status.members')
+local members = require('vshard.storage.members')
 local native = require('vshard.native')
 local problems = require('vshard.storage.status.problems')
 local rows = require('vshard.storage.bucket.rows')
 local sizes = require('vshard.storage.host.sizes')
 local state = require('vshard.storage.state')
-local traffic = require('vshard.storage.status.traffic')
+local traffic = require('vshard.storage.bucket.traffic')
 
 -- Bucket records in one answer.
 local PAGE = 1000

@@ -7,7 +7,7 @@ local errors = require('vshard.error')
 local fiber = require('fiber')
 local host = require('vshard.host')
 local state = require('vshard.storage.state')
-local traffic = require('vshard.storage.status.traffic')
+local traffic = require('vshard.storage.bucket.traffic')
 
 local READ, WRITE = buckets.READ, buckets.WRITE
 

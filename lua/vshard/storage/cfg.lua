@@ -9,12 +9,13 @@ local guard = require('vshard.storage.setup.guard')
 local host_functions = require('vshard.storage.host')
 local log = require('vshard.log')
 local native = require('vshard.native')
+local reload = require('vshard.reload')
 local role = require('vshard.storage.setup.role')
 local schema = require('vshard.storage.setup.schema')
 local state = require('vshard.storage.state')
-local traffic = require('vshard.storage.status.traffic')
+local traffic = require('vshard.storage.bucket.traffic')
 
-local private = require('vshard.reload').keep('storage.cfg', { is_running = false })
+local private = reload.keep('storage.cfg', { is_running = false })
 
 ---@type vshard.ClusterEvents
 local events = {
@@ -121,7 +122,7 @@ local function apply(cfg, given_id)
     end
     -- Routers call the storage's functions by their global names.
     if rawget(_G, 'vshard') == nil then
-        rawset(_G, 'vshard', require('vshard'))
+        rawset(_G, 'vshard', reload.keep('package', {}))
     end
     configure_box(config, replicaset_id, id)
     config:log_warnings()
