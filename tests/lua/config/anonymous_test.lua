@@ -50,7 +50,8 @@ t.test("each instance has its own settings where Tarantool tells only the caller
         local data = require('config')._configdata
         local get = data.get
         rawset(data, 'get', function(self, path, opts)
-            return get(self, path, opts and { use_default = opts.use_default })
+            local is_affected = opts and tostring(path):startswith('replication.')
+            return get(self, path, is_affected and { use_default = opts.use_default } or opts)
         end)
         local sharding = require('vshard.declarative').complete(data:sharding()).sharding
         return {
