@@ -142,15 +142,15 @@ t.test('large rows of many sizes are stopped before memtx is full', function()
     end)
     local bucket, own = fixtures.buckets_of(cluster.a1)[1], fixtures.buckets_of(cluster.b1)[1]
     cluster.a1:exec(function(id)
-        for i = 1, 80 do
-            box.space.kv:replace({ i, id, ('x'):rep(900000 * 0.975 ^ i) })
+        for i = 1, 220 do
+            box.space.kv:replace({ i, id, ('x'):rep(900000 * 0.975 ^ (i % 80)) })
         end
     end, bucket)
     local sent, err =
         cluster.a1:call('vshard.storage.bucket_send', bucket, cluster.b.id, { timeout = 60 })
     t.eq({ sent, err and err.name }, { nil, 'NO_ROOM' }, err)
     fixtures.fill(cluster.b1, { [own] = MIB }, 100)
-    t.eq(fixtures.held(cluster.a1, bucket).rows, 80)
+    t.eq(fixtures.held(cluster.a1, bucket).rows, 220)
 end)
 
 t.test('the runbook mends a replicaset that is running out of memory', function()
