@@ -91,7 +91,7 @@ end
 ---@return boolean is_sent
 function AsyncWrite:deliver(replicaset, stalled_at)
     local request = self.request
-    self.failed_at = self.failed_at or stalled_at
+    self.failed_at, request.switchover_deadline = self.failed_at or stalled_at, nil
     while true do
         request.deadline = (self.failed_at or host.clock()) + self.timeout
         if self.retry_at > request.deadline then
@@ -183,7 +183,7 @@ function AsyncWrite.start(link, request)
     local self = setmetatable({
         request = request,
         cond = host.cond(),
-        timeout = math.max(request.deadline - host.clock(), 0),
+        timeout = math.max((request.switchover_deadline or request.deadline) - host.clock(), 0),
         attempts = 0,
         retry_at = 0,
     }, AsyncWrite)

@@ -23,6 +23,7 @@ local native = require('vshard.native')
 ---@field func string
 ---@field args any
 ---@field deadline number
+---@field switchover_deadline? number A later one, for the wait of an async write in a switchover.
 ---@field bucket? integer Present in a routed call.
 ---@field is_write? boolean It goes to the master, and is not repeated if it may have run.
 ---@field instance? vshard.Instance It goes to this instance, whatever its role.
@@ -60,6 +61,10 @@ local MAY_BE_ARRAY = { table = true, cdata = true, userdata = true }
 local DELIVERY_OPTIONS = { 'is_async', 'on_push', 'return_raw', 'buffer', 'skip_header' }
 
 local FOREVER = host.FOREVER
+
+-- The caller of an async write may give its timeout only to the future, as crud does. Such a write
+-- waits this long for a switchover, which by default has ended by then.
+local SWITCHOVER_PATIENCE = 2 * native.SWITCHOVER_TIMEOUT
 
 -- Upstream hands a write's options to `net.box`, which refuses unknown ones in every release from
 -- 2.11 on. Applications on earlier ones may pass anything.
@@ -139,6 +144,7 @@ function call.request(func, args, opts, default_timeout)
         error('Usage: call(..., func, args, opts), where opts is a table', 0)
     end
     local timeout, attempt_timeout = host.lower(opts.timeout), host.lower(opts.request_timeout)
+    local has_timeout = timeout
     timeout = timeout or default_timeout
     local longest_attempt = attempt_timeout or timeout
     if not (is_number(timeout) and is_number(longest_attempt)) then
@@ -156,6 +162,8 @@ function call.request(func, args, opts, default_timeout)
         func = func,
         args = args,
         deadline = host.clock() + math.min(timeout, host.FOREVER),
+        switchover_deadline = delivery and not has_timeout and host.clock() + SWITCHOVER_PATIENCE
+            or nil,
         attempt_timeout = attempt_timeout,
         opts = delivery,
     }
@@ -163,7 +171,7 @@ end
 
 ---Why a request cannot be sent at all, if it cannot.
 ---@param request vshard.Request
----@return string?
+---@return any
 function call.flaw(request)
     local args, opts = request.args, request.opts
     if type(request.func) ~= 'string' then
@@ -173,8 +181,11 @@ function call.flaw(request)
     elseif opts and opts.is_async and (opts.on_push or opts.on_push_ctx) then
         return 'an async call takes no on_push: read its pushes with future:pairs()'
     elseif request.attempt_timeout and request.is_write and not request.send then
+        if IGNORES_UNKNOWN_OPTIONS then
+            return nil
+        end
         local text = 'a write takes no request_timeout: it is never repeated after a timeout'
-        return not IGNORES_UNKNOWN_OPTIONS and text or nil
+        return host.is_tarantool and box.error.new(box.error.ILLEGAL_PARAMS, text) or text
     end
 end
 

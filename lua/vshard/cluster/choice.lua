@@ -146,12 +146,9 @@ function choice.link(replicaset, request)
         end
         -- A switchover fails no call, so even one that is async waits that out.
         local is_impatient = must_not_wait and not (request.is_write and replicaset:is_switching())
+        local deadline = must_not_wait and request.switchover_deadline or request.deadline
         local gives_up = is_impatient or is_hopeless(replicaset, request, instance)
-        if
-            gives_up
-            or (misnamed and has_waited)
-            or not replicaset:wait(request.deadline, pause)
-        then
+        if gives_up or (misnamed and has_waited) or not replicaset:wait(deadline, pause) then
             return nil, misnamed or outage(replicaset, request, instance)
         end
         has_waited = true

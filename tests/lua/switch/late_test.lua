@@ -128,6 +128,35 @@ t.test('an async write waits for a successor, in a router that missed the switch
     t.eq(outcome, { 'a2' })
 end)
 
+t.test('an async write with no timeout outlasts a slow switchover', function()
+    local cluster = start()
+    local function write_async()
+        local fiber, replicaset = require('fiber'), vshard.router.route(1)
+        app.outcomes = app.outcomes or fiber.channel(2)
+        fiber.create(function()
+            local future, err = replicaset:callrw('app.whoami', {}, { is_async = true })
+            local values
+            if future then
+                values, err = future:wait_result(30)
+            end
+            app.outcomes:put(values or tostring(err))
+        end)
+    end
+    cluster.a1.gate:set_stalled(true)
+    cluster.a2.gate:set_stalled(true)
+    t.eq(switch(cluster), true)
+    cluster.late:exec(write_async)
+    cluster.a1.gate:set_stalled(false)
+    probe.wait_alert(cluster.late, 'MISSING_MASTER')
+    cluster.late:exec(write_async)
+    t.eq(probe.write_error(cluster.late, 1, 0.8).name, 'MISSING_MASTER')
+    cluster.a2.gate:set_stalled(false)
+    local outcomes = cluster.late:exec(function()
+        return { app.outcomes:get(30), app.outcomes:get(30) }
+    end)
+    t.eq(outcomes, { { 'a2' }, { 'a2' } })
+end)
+
 t.test('a long direct write is waited for, although the master search hears nothing', function()
     local cluster = start()
     cluster.a1.gate:watch_for('linger')
