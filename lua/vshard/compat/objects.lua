@@ -6,6 +6,7 @@ local NetBox = require('vshard.compat.net_box')
 local call = require('vshard.cluster.call')
 local choice = require('vshard.cluster.choice')
 local consts = require('vshard.consts')
+local crud = require('vshard.compat.crud')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local locate_master = require('vshard.compat.locate_master')
@@ -22,7 +23,8 @@ local SEARCH_TIMEOUT = 5
 local NO_ATTEMPT = {}
 
 ---What an object stands for, and whether its config has been replaced.
----@alias vshard.Binding { target: any, edition: { is_outdated: boolean?, config: vshard.Config } }
+---@alias vshard.Binding { target: any, edition: vshard.Edition }
+---@alias vshard.Edition { is_outdated: boolean?, config: vshard.Config, router: vshard.Router? }
 
 ---@param timeout any
 ---@return number
@@ -134,8 +136,10 @@ local function with_shortcut(general, shortcut)
 end
 
 local SHORTCUTS = { callrw = 'write_link', callro = 'read_link' }
+-- The methods by which crud sends its requests.
+local IS_HOOKED = {}
 for name, method in pairs(replicaset_methods) do
-    replicaset_methods[name] = with_shortcut(method, SHORTCUTS[name])
+    replicaset_methods[name], IS_HOOKED[name] = with_shortcut(method, SHORTCUTS[name]), true
 end
 
 replicaset_methods.call = replicaset_methods.callrw
@@ -302,12 +306,22 @@ local replica_fields = {
 local function maker(kind, methods, fields)
     local checked = {}
     for name, method in pairs(methods) do
+        local is_hooked = IS_HOOKED[name]
         checked[name] = function(object, ...)
             ---@type vshard.Binding
             local binding = getmetatable(object)
             if type(binding) ~= 'table' or binding.edition == nil then
                 error(('Use %s:%s(...) instead of %s.%s(...)'):format(kind, name, kind, name), 2)
-            elseif binding.edition.is_outdated then
+            end
+            local router = binding.edition.router
+            if is_hooked and router then
+                local func, args, opts = ...
+                local handler, bucket = crud.handler_of(func, args)
+                if handler then
+                    return handler(router, name, args, opts, bucket, binding.target, method)
+                end
+            end
+            if binding.edition.is_outdated then
                 return nil, errors.new('OBJECT_IS_OUTDATED')
             elseif host.catch_up then
                 host.catch_up()
@@ -344,10 +358,11 @@ local make_replica = maker('replica', replica_methods, replica_fields)
 
 ---Objects for the cluster's present config, by replicaset id, and the function that outdates them.
 ---@param cluster vshard.Cluster
+---@param router? vshard.Router Absent on a storage.
 ---@return table<string, table> objects, fun() outdate
-return function(cluster)
+return function(cluster, router)
     local config, objects = cluster.config, {}
-    local edition, by_name = { config = config }, config:names_are_keys()
+    local edition, by_name = { config = config, router = router }, config:names_are_keys()
     local function uuid_of(id, options)
         if by_name then
             return options.uuid

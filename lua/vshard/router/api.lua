@@ -3,6 +3,7 @@
 local Router = require('vshard.router.router')
 local call = require('vshard.cluster.call')
 local calls = require('vshard.router.calls')
+local crud = require('vshard.compat.crud')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local info = require('vshard.router.info')
@@ -42,12 +43,14 @@ function guarded.route(router, bucket)
     if not replicaset then
         return nil, err
     end
+    crud.note_route(bucket)
     return router.replicasets[replicaset.id]
 end
 
 ---@param router vshard.Router
 ---@return table<string, table>
 function guarded.routeall(router)
+    crud.note_routeall()
     return router.replicasets
 end
 

@@ -199,7 +199,7 @@ function Router:apply(config)
     end
 
     local outdate, delay = self.outdate_objects, options.connection_outdate_delay or 0
-    self.replicasets, self.outdate_objects = make_objects(self.cluster)
+    self.replicasets, self.outdate_objects = make_objects(self.cluster, self)
     if outdate and delay > 0 then
         host.spawn('vshard.outdate', function()
             host.sleep(math.min(delay, host.FOREVER))
