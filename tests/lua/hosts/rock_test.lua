@@ -136,7 +136,7 @@ local function fresh_clone()
 end
 
 local function runs_the_example(dir)
-    local example = read(paths.root .. '/README.md'):match('```lua\n(.-)```')
+    local example = read(paths.root .. '/README.md'):match('`example%.lua`.-```lua\n(.-)```')
     example = example:gsub('127%.0%.0%.1:3301', Cluster.free_address())
     example = example:gsub('local cfg = {', '%0 feedback_enabled = false,')
     write(dir .. '/example.lua', example)
