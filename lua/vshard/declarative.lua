@@ -12,11 +12,9 @@ local ROLE = 'roles.vshard'
 local declarative = {}
 
 ---The cluster config that Tarantool has read last. Nil in a process that has none.
----@return any
+---@return vshard.ClusterConfig?
 function declarative.cluster_config()
-    -- Before Tarantool 3, a module of this name is the application's own.
-    local config = host.is_tarantool and package.loaded.config
-    return type(config) == 'table' and rawget(config, '_configdata') or nil
+    return host.cluster_config and host.cluster_config()
 end
 
 ---Raises one message that lists every problem.
@@ -28,12 +26,12 @@ function declarative.check_role(options)
     end
 end
 
----@param data any
+---@param data vshard.ClusterConfig
 ---@return table
 local function role_options(data)
-    for _, role in ipairs(host.lower(data:get('roles')) or {}) do
+    for _, role in ipairs(host.lower(data.get('roles')) or {}) do
         if role == ROLE then
-            local options = host.lower((host.lower(data:get('roles_cfg')) or {})[ROLE])
+            local options = host.lower((host.lower(data.get('roles_cfg')) or {})[ROLE])
             declarative.check_role(options)
             return options or {}
         end
@@ -41,8 +39,8 @@ local function role_options(data)
     return {}
 end
 
----An instance's own value of an option under `replication`. `data:get` can tell that only from
----Tarantool 3.1 on, and before that gives the caller's value, whoever is asked about.
+---An instance's own value of an option under `replication`. Tarantool can tell that only from
+---3.1 on, and before that gives the caller's value, whoever is asked about.
 ---@param scopes table[] The instance's, its replicaset's, its group's and the global one.
 ---@param option string
 ---@return any
@@ -77,15 +75,15 @@ end
 ---@return any
 function declarative.complete(cfg)
     local data = declarative.cluster_config()
-    if not data or data:get('sharding.roles') == nil then
+    if not data or data.get('sharding.roles') == nil then
         return cfg
     end
-    local is_derived, completed = pcall(data.sharding, data)
+    local is_derived, completed = pcall(data.sharding)
     ---@diagnostic disable-next-line: undefined-field
     if not is_derived or not table.equals(completed, cfg) then
         return cfg
     end
-    add_replication(completed.sharding, data._cconfig)
+    add_replication(completed.sharding, data.whole)
     for name, value in pairs(role_options(data)) do
         if not host.is_null(value) then
             completed[name] = value

@@ -32,7 +32,7 @@ end
 ---Also if its fiber has been cancelled, as Cartridge does when it reloads roles.
 ---@return boolean
 function NetBox:has_ended()
-    local state, worker = self.conn.state, self.conn._fiber
+    local state, worker = self.conn.state, host.worker_of(self.conn)
     return state == 'closed' or state == 'error' or (worker ~= nil and worker:status() == 'dead')
 end
 

@@ -22,6 +22,9 @@
 ---@field catch_up? fun() Where fibers run only while a call waits: runs those that are due.
 ---@field extension? fun(kind: integer, data: string): table Where the host has no such types.
 ---@field is_opaque? fun(value: table): boolean There, a table may stand for one value.
+---@field check_support? fun(role: vshard.Role) This and the next two are from private.lua.
+---@field cluster_config? fun(): vshard.ClusterConfig?
+---@field worker_of? fun(conn: any): any
 ---@field log fun(level: 'info'|'warn'|'error', line: string)
 ---@field unpack function
 ---@field new_array fun(size: integer): any[] An empty table, with room for that many.

@@ -4,11 +4,10 @@
 local ffi = require('ffi')
 local msgpack = require('msgpack')
 local native = require('vshard.native')
+local private = require('vshard.host.private')
 
 local decode, decode_named = msgpack.decode_unchecked, native.decode_named
 local Address, Pointer = ffi.typeof('size_t'), ffi.typeof('const char *')
--- `box.tuple.new` takes no format under `compat.box_tuple_new_vararg = 'old'`. This always does.
-local new_tuple = box.internal.tuple.new
 
 local MOST_CACHED = 256
 
@@ -27,7 +26,7 @@ local function samples_of(bytes)
             for i, field in ipairs(fields) do
                 names[i] = { name = field.name, type = 'any', is_nullable = true }
             end
-            by_id[id] = new_tuple({}, box.tuple.format.new(names))
+            by_id[id] = private.new_tuple({}, box.tuple.format.new(names))
         end
         if cached == MOST_CACHED then
             cache, cached = {}, 0

@@ -1,14 +1,13 @@
 -- The host interface on Tarantool's own fibers, log and codecs.
 
-local ffi = require('ffi')
 local fiber = require('fiber')
 local json = require('json').new()
 ---@diagnostic disable-next-line: different-requires
 local log = require('log')
 local msgpack = require('msgpack')
-local msgpackffi = require('msgpackffi')
 local native = require('vshard.native')
 local new_table = require('table.new')
+local private = require('vshard.host.private')
 local version = require('vshard.version')
 local wire = require('vshard.host.tarantool_wire')
 
@@ -29,10 +28,16 @@ local host = {
     to_json = json.encode,
     from_json = json.decode,
     key_as_text = tostring,
+    is_box_error = private.is_box_error,
+    check_support = private.check,
+    cluster_config = private.cluster_config,
+    worker_of = private.worker_of,
 }
 
 local TRUNCATE = { truncate = true }
-local WRAPS_HUGE_NUMBERS = tonumber((msgpack.decode(msgpackffi.encode(2 ^ 100)))) ~= 2 ^ 100
+local encode_key = private.encode_key
+local WRAPS_HUGE_NUMBERS = private.can_encode_keys
+    and tonumber((msgpack.decode(encode_key(2 ^ 100)))) ~= 2 ^ 100
 
 ---@param name string
 ---@param fn function
@@ -93,13 +98,7 @@ function host.key_as_msgpack(part)
     if WRAPS_HUGE_NUMBERS and type(part) == 'number' and part >= 2 ^ 64 and part < 1e64 then
         return wrapped_to_64_bits(part)
     end
-    return msgpackffi.encode(part)
-end
-
----@param value any
----@return boolean
-function host.is_box_error(value)
-    return type(value) == 'cdata' and ffi.istype('struct error', value)
+    return encode_key(part)
 end
 
 ---@param code integer

@@ -9,9 +9,9 @@ local encode, is_tuple = msgpack.encode, box.tuple.is
 
 -- Under names of their own, since declarations are shared by the whole process.
 ffi.cdef([[
-    uintptr_t vshard_format_of(box_tuple_t *) asm("box_tuple_format");
-    uintptr_t vshard_field_at(box_tuple_t *, uint32_t) asm("box_tuple_field");
-    uintptr_t vshard_field_named(box_tuple_t *, const char *, uint32_t, int)
+    uintptr_t vshard_format_of(struct tuple *) asm("box_tuple_format");
+    uintptr_t vshard_field_at(struct tuple *, uint32_t) asm("box_tuple_field");
+    uintptr_t vshard_field_named(struct tuple *, const char *, uint32_t, int)
         asm("box_tuple_field_by_path");
 ]])
 

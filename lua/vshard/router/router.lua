@@ -219,6 +219,8 @@ end
 function Router:configure(cfg)
     if self.is_configuring then
         error(errors.new('ROUTER_CFG_IS_IN_PROGRESS', self.name), 0)
+    elseif host.check_support then
+        host.check_support('router')
     end
     local config = Config.parse(cfg, self.config)
     self.is_configuring = true

@@ -6,6 +6,7 @@ local box_config = require('vshard.storage.setup.box_config')
 local driver = require('vshard.driver')
 local errors = require('vshard.error')
 local guard = require('vshard.storage.setup.guard')
+local host = require('vshard.host')
 local host_functions = require('vshard.storage.host')
 local log = require('vshard.log')
 local native = require('vshard.native')
@@ -115,6 +116,7 @@ end
 ---@param cfg table
 ---@param given_id string
 local function apply(cfg, given_id)
+    host.check_support('storage')
     local config = Config.parse(cfg, state.config)
     local replicaset_id, id = config.native:locate(tostring(given_id))
     if not id then

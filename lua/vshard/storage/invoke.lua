@@ -5,10 +5,11 @@
 -- function, each of which asks for 20 free slots.
 
 local errors = require('vshard.error')
+local private = require('vshard.host.private')
 
-local find_function = (package.loaded['box.internal'] or box.internal).call_loadproc
+local find_function = private.find_function
 -- What `box.iproto.export` has been given. It comes after stored functions and before globals.
-local exported = box.internal.func_registry or {}
+local exported = private.exported
 local box, globals, pcall, rawget, type = box, _G, pcall, rawget, type
 
 -- Where a tuple can travel with its format, callers still expect a plain array.

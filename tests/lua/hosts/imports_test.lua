@@ -1,4 +1,5 @@
--- The shape of the Lua source: what it requires exists, and imports run one way.
+-- The shape of the Lua source: what it requires exists, imports run one way, and Tarantool's
+-- private API has one place.
 
 local fio = require('fio')
 local paths = require('harness.paths')
@@ -86,4 +87,17 @@ t.test('no files or folders import each other in a circle', function()
     for node in pairs(arrows) do
         t.eq(find_circle(arrows, node, {}, is_clear), nil)
     end
+end)
+
+t.test("only one file uses Tarantool's private API", function()
+    local signs = { 'box%.internal', "'internal%.", 'msgpackffi', 'config[.:]_', 'conn[.:]_' }
+    local users = {}
+    for _, file in ipairs(list_files('', {})) do
+        for line in io.lines(ROOT .. file) do
+            for _, sign in ipairs(signs) do
+                users[file] = users[file] or line:gsub('%-%-.*', ''):find(sign) and true
+            end
+        end
+    end
+    t.eq(users, { ['vshard/host/private.lua'] = true })
 end)

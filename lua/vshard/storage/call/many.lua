@@ -18,8 +18,8 @@ local can_pack, sends_tuples = msgpack.object ~= nil, box.tuple.format ~= nil
 
 -- Under names of their own, since declarations are shared by the whole process.
 ffi.cdef([[
-    size_t vshard_row_size(box_tuple_t *) asm("box_tuple_bsize");
-    ssize_t vshard_copy_row(box_tuple_t *, char *, size_t) asm("box_tuple_to_buf");
+    size_t vshard_row_size(struct tuple *) asm("box_tuple_bsize");
+    ssize_t vshard_copy_row(struct tuple *, char *, size_t) asm("box_tuple_to_buf");
 ]])
 
 local ARRAY_16, ARRAY_HEADER_SIZE = 0xdc, 3

@@ -1,5 +1,6 @@
 -- `Host` on what makes an instance writable: `read_only`, elections, and a cluster config.
 
+local private = require('vshard.host.private')
 local role = require('vshard.storage.setup.role')
 
 local functions = {}
@@ -46,11 +47,10 @@ function functions.promote()
     end
 end
 
----Reads the cluster config from its sources, as a reload would, and applies nothing.
+---Whether the cluster config, as its sources have it now, makes this instance writable.
 ---@return boolean
 function functions.is_appointed()
-    local config = package.loaded.config
-    local own, whole = config:_collect({ sync_source = 'all' })
+    local own, whole = private.reread_cluster_config()
     local mode = (own.replication or {}).failover or 'off'
     if mode == 'off' then
         return (own.database or {}).mode == 'rw'

@@ -3,6 +3,7 @@
 local host = require('vshard.host')
 local members = require('vshard.storage.members')
 local native = require('vshard.native')
+local private = require('vshard.host.private')
 local state = require('vshard.storage.state')
 
 local is_flowing = members.is_flowing
@@ -11,17 +12,12 @@ local is_flowing = members.is_flowing
 local MAJOR, MINOR = _TARANTOOL:match('^(%d+)%.(%d+)')
 local IS_FENCED = tonumber(MAJOR) > 2 or tonumber(MINOR) >= 11
 
--- Where Tarantool has no barrier, setting this option to the value that it has is one: it is a
--- round trip to the log's thread, by the queue that writes take.
-local flush_log = box.ctl.wal_sync
-    or (package.loaded['box.internal'] or box.internal).cfg_set_checkpoint_wal_threshold
-
 local functions = {}
 
 ---@param ticket integer
 function functions.flush_log(ticket)
     host.spawn('vshard.flush_log', function()
-        native.complete(ticket, pcall(flush_log))
+        native.complete(ticket, pcall(private.flush_log))
     end)
 end
 

@@ -6,9 +6,9 @@ local driver = require('vshard.driver')
 local guard = require('vshard.storage.setup.guard')
 local host = require('vshard.host')
 local log = require('vshard.log')
+local new_triggers = require('vshard.host.private').new_triggers
 local schema = require('vshard.storage.setup.schema')
 local state = require('vshard.storage.state')
-local trigger = require('internal.trigger')
 
 -- A parked call holds one of the `net_msg_max` messages that the instance can work on.
 local PARKED_SHARE = 1 / 8
@@ -20,8 +20,8 @@ local HEAD_START = 0.005
 
 local private = require('vshard.reload').keep('storage.role', {
     triggers = {
-        [true] = trigger.new('on_master_enable'),
-        [false] = trigger.new('on_master_disable'),
+        [true] = new_triggers('on_master_enable'),
+        [false] = new_triggers('on_master_disable'),
     },
     ---@type boolean[] Changes of role whose triggers have yet to run.
     backlog = {},

@@ -1,5 +1,8 @@
 -- Runs in Tarantool, and takes a cluster config through the steps by which an instance reads it,
 -- short of applying anything. Writes its findings as MessagePack, for tarantool.rs.
+--
+-- The modules `internal.config.*` are private. The four that it uses are in the source of each
+-- series from 3.0 to 3.8. Without one it gives no verdict, and the command says so.
 
 -- Tarantool reads the whole cluster anew for each instance, so a large one is judged in part.
 local PATIENCE = 20

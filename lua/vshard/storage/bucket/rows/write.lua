@@ -8,9 +8,9 @@ local errors = require('vshard.error')
 local keys = require('vshard.storage.bucket.rows.keys')
 local msgpack = require('msgpack')
 local native = require('vshard.native')
+local new_triggers = require('vshard.host.private').new_triggers
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
-local trigger = require('internal.trigger')
 
 -- A rejected row is shown in the error unless it is larger than this.
 local SHOWN_BYTES = 4096
@@ -21,7 +21,7 @@ local REASONS = {
 }
 
 local kept = require('vshard.reload').keep('storage.rows', {
-    on_bucket_event = trigger.new('on_bucket_event'),
+    on_bucket_event = new_triggers('on_bucket_event'),
     open_on_vinyl = 0,
 })
 
