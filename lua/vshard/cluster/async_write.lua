@@ -140,6 +140,7 @@ function AsyncWrite:enqueue()
     local replicaset = self.future.link.instance.replicaset
     local last = replicaset.last_async_write
     replicaset.last_async_write = self
+    ---@diagnostic disable-next-line: assign-type-mismatch
     self.future.outcome, self.future.value, self.future.slot = false, nil, nil
     if last then
         last.next = self
