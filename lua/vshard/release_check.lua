@@ -5,12 +5,11 @@ local native = require('vshard.native')
 
 local check = {}
 
----The release of the files that are on disk now. The first one did not say.
+---The release of the files that are on disk now.
 ---@return string
 local function release_on_disk()
     package.loaded['vshard.release'] = nil
-    local is_found, release = pcall(require, 'vshard.release')
-    return is_found and release or '0.1.0'
+    return (require('vshard.release'))
 end
 
 ---@return table<string, table> kept See reload.lua, which may be of another release by now.

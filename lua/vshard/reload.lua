@@ -39,8 +39,6 @@ end
 ---@param role 'router'|'storage'
 ---@return { version: integer } loads `version` counts the reloads
 function reload.begin(role)
-    -- The first release's files do not make this check themselves.
-    require('vshard.release_check').before('vshard.' .. role)
     local loads = reload.keep(role .. '.loads', { version = -1 })
     loads.version = loads.version + 1
     if loads.version > 0 then

@@ -52,8 +52,7 @@ async fn switch(config: &Config, to: Option<&InstanceId>, timeout: Duration) -> 
     let Some(Member { id, label, .. }) = master else {
         return refuse("it does not have exactly one master; `vshard status` says more".to_owned());
     };
-    // The releases that tell their position are those that can switch over.
-    if shard.master_report().is_none_or(|report| report.position.is_none()) {
+    if shard.master_report().is_none_or(|report| !report.is_ours()) {
         return refuse(format!("{label} cannot hand over: {LACKS_FEATURE}"));
     }
     let to = to.map_or(Value::Nil, |id| id.as_str().into());

@@ -202,7 +202,7 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
                 }
                 Err(error) => break error,
             };
-            if !peer.has_reads {
+            if !peer.is_ours {
                 self.batch.send_singly(calls).await;
                 return Vec::new();
             }

@@ -21,7 +21,7 @@ pub struct Mode {
     pub prefers_master: bool,
     pub prefers_replica: bool,
     pub is_balanced: bool,
-    /// No replica will do but one whose [`Peer::has_reads`] is set.
+    /// No replica will do but one whose [`Peer::is_ours`] is set.
     pub needs_reads: bool,
 }
 
@@ -33,9 +33,8 @@ pub struct Peer<L> {
     pub is_replica: bool,
     /// Its replicaset has `master = 'auto'`.
     pub is_auto: bool,
+    /// It takes batches and options, and gives references for reads. Upstream's does not.
     pub is_ours: bool,
-    /// It takes batches, and gives references for reads.
-    pub has_reads: bool,
 }
 
 /// A request that has failed: what that means for the next attempt, and the caller's error.

@@ -52,15 +52,12 @@ pub struct InstanceView {
     /// What it last said of itself.
     pub is_master: bool,
     pub is_taking_over: bool,
-    pub can_switch: bool,
     /// The number of the switchover in which it is handing the role over.
     pub switchover: Option<u64>,
     /// The instance that it has handed the role over to.
     pub successor: Option<InstanceId>,
     /// It runs this implementation, and so understands its extra sub-commands.
     pub is_ours: bool,
-    /// It also serves sessions, batches, and map-reduce on a replica.
-    pub has_reads: bool,
     /// Further behind its master than `failover_replica_lag_limit`.
     pub is_lagging: bool,
     /// `failover_sequential_fail_count` calls timed out since it last answered a check.

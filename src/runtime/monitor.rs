@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rmpv::Value;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -37,7 +37,8 @@ pub struct Info {
     pub is_master: bool,
     pub name: Option<String>,
     health: Option<Health>,
-    /// Only our storages give this.
+    /// Only our storages give this. A peer without it is treated as upstream's.
+    #[serde(default, deserialize_with = "if_ours")]
     pub extended: Option<Extended>,
 }
 
@@ -46,12 +47,14 @@ pub struct Extended {
     pub term: u64,
     pub bucket_count: u32,
     pub highest_bucket: Option<u32>,
-    #[serde(default)]
-    pub has_reads: bool,
-    /// Absent in the releases that can neither take over nor switch over.
-    pub is_taking_over: Option<bool>,
+    /// A storage is ours only if it tells this.
+    is_taking_over: Option<bool>,
     pub switchover: Option<u64>,
     pub successor: Option<InstanceId>,
+}
+
+fn if_ours<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Extended>, D::Error> {
+    Ok(Option::<Extended>::deserialize(input)?.filter(|more| more.is_taking_over.is_some()))
 }
 
 #[derive(Debug, Deserialize)]

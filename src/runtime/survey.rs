@@ -17,7 +17,7 @@ use super::monitor::{Info, info_args};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::{BalanceBy, Config, Endpoint, InstanceId, ReplicasetId};
-use crate::rebalancer::size::{Memory, SizeReport};
+use crate::rebalancer::size::SizeReport;
 use crate::routing::view::{Trouble, TroubleKind};
 use crate::status::alert::NAMED;
 use crate::status::audit::{Entry, Ledger, StrayRows};
@@ -86,7 +86,7 @@ fn unless_declined<T>(answer: Result<T, Trouble>) -> Result<Option<T>, Trouble> 
     }
 }
 
-/// One of the questions that only this release answers. The error completes "it ...".
+/// One of the questions that only our storages answer. The error completes "it ...".
 async fn ask_if_able<T: DeserializeOwned>(
     client: &mut Client,
     info: &Info,
@@ -98,12 +98,6 @@ async fn ask_if_able<T: DeserializeOwned>(
     Ok(match client.call(SERVICE, args).await {
         Ok(answer) => Ok(answer),
         Err(trouble) if trouble.kind != TroubleKind::Disabled => return Err(trouble),
-        Err(_)
-            if unless_declined(client.call::<Memory>(SERVICE, vec!["memory".into()]).await)?
-                .is_none() =>
-        {
-            Err("runs an earlier release".to_owned())
-        }
         Err(trouble) => Err(trouble.text.replacen("does not take calls", "failed", 1)),
     })
 }

@@ -16,8 +16,6 @@ pub struct Outline(BTreeMap<String, Section>);
 type Section = BTreeMap<String, String>;
 
 const AUTO: &str = "'auto'";
-/// The previous release has no such option, and balances by buckets.
-const BALANCE_BY: (&str, &str) = ("rebalancer_balance_by", "'buckets'");
 
 fn section<const N: usize>(options: [(&str, String); N]) -> Section {
     options.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
@@ -39,11 +37,11 @@ impl Outline {
             RebalancerMode::Off => "'off'",
         };
         let balance_by = match config.rebalancer_balance_by {
-            BalanceBy::Buckets => BALANCE_BY.1,
+            BalanceBy::Buckets => "'buckets'",
             BalanceBy::Bytes => "'bytes'",
         };
         let root = section([
-            (BALANCE_BY.0, balance_by.to_owned()),
+            ("rebalancer_balance_by", balance_by.to_owned()),
             ("bucket_count", config.bucket_count.to_string()),
             ("shard_index", config.shard_index.to_string()),
             ("rebalancer_mode", mode.to_owned()),
@@ -105,9 +103,7 @@ impl Outline {
                 (Some(found), Some(wanted)) => {
                     let dot = if path.is_empty() { "" } else { "." };
                     for (name, wanted) in wanted {
-                        let default = (name == BALANCE_BY.0).then_some(BALANCE_BY.1);
-                        let found = found.get(name).map(String::as_str).or(default);
-                        if let Some(found) = found.filter(|found| found != wanted) {
+                        if let Some(found) = found.get(name).filter(|found| *found != wanted) {
                             let (found, wanted) = (excerpt(found, 120), excerpt(wanted, 120));
                             phrases.push(format!("{shown}{dot}{name} is {found}, not {wanted}"));
                         }

@@ -89,9 +89,9 @@ pub fn refusal(scene: &Scene, shard: &Shard) -> Option<Alert> {
     }
     let (master, report) = (shard.master()?, shard.master_report()?);
     let reason = excerpt(report.sizes.as_ref()?.as_ref().err()?, 400);
-    let advice = match report.memory {
-        None => "Upgrade it to this release, or set rebalancer_balance_by = 'buckets'.",
-        Some(_) => "Its log may say more. It is asked again every few seconds.",
+    let advice = match report.is_ours() {
+        false => "Upgrade it to this release, or set rebalancer_balance_by = 'buckets'.",
+        true => "Its log may say more. It is asked again every few seconds.",
     };
     let message = format!("{DRAINS_ONLY}, since {} cannot report sizes: it {reason}", master.label);
     Some(Alert::new(Name::SizesUnknown, message, advice).at(shard.id).about([master.id]))

@@ -205,7 +205,7 @@ impl Cluster for Process {
         };
         let is_replica = !mode.is_write && self.master(r) != Some(link.host());
         let is_auto = self.edition().fixed_masters[r].is_none();
-        Ok(Peer { link, is_replica, is_auto, is_ours: true, has_reads: true })
+        Ok(Peer { link, is_replica, is_auto, is_ours: true })
     }
 
     async fn await_news(&self, _: &ReplicasetId, until: Time) {

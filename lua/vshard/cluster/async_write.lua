@@ -177,7 +177,7 @@ end
 ---@return vshard.Future
 function AsyncWrite.start(link, request)
     local instance = link.instance
-    if not (instance.replicaset.is_auto and instance.view.can_switch) then
+    if not (instance.replicaset.is_auto and instance.view.is_ours) then
         return Future.start(link, request)
     end
     Lease.request(link)

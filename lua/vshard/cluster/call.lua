@@ -30,7 +30,7 @@ local native = require('vshard.native')
 ---@field prefers_master? boolean
 ---@field prefers_replica? boolean
 ---@field is_balanced? boolean
----@field needs_reads? boolean No replica will do but one whose view has `has_reads`.
+---@field needs_reads? boolean No replica will do but one of ours.
 ---@field attempt_timeout? number
 ---@field send? vshard.Sender Makes each attempt, in place of a plain call.
 ---@field opts? vshard.CallOptions Present if they change how the reply is delivered.

@@ -14,7 +14,7 @@ local NO_ONE = {}
 ---@param request vshard.Request
 ---@return boolean
 local function may_try(reader, request)
-    if request.needs_reads and not reader.view.has_reads and reader ~= reader.replicaset.master then
+    if request.needs_reads and not reader.view.is_ours and reader ~= reader.replicaset.master then
         return false
     end
     return not (request.tried or NO_ONE)[reader] and reader:can_connect()

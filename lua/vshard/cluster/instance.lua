@@ -13,11 +13,9 @@ local REOPEN_PAUSE = 0.05
 ---@field is_connected? boolean
 ---@field is_master? boolean
 ---@field is_taking_over? boolean
----@field can_switch? boolean
 ---@field switchover? integer Present while it hands the role of master over.
 ---@field successor? string The instance that it has handed that role over to.
----@field is_ours? boolean
----@field has_reads? boolean It serves sessions, batches, and map-reduce on a replica.
+---@field is_ours? boolean It understands our own commands. Any other is treated as upstream's.
 ---@field is_lagging? boolean
 ---@field trouble? { kind: string, text: string, wrong_name: { found: string? }? }
 ---@field bucket_count? integer

@@ -31,7 +31,7 @@ end
 ---@param instance vshard.Instance
 ---@return boolean?
 local function is_needed(instance)
-    return host.is_tarantool and instance.view.can_switch and instance.replicaset.is_auto
+    return host.is_tarantool and instance.view.is_ours and instance.replicaset.is_auto
 end
 
 ---Whether a direct write may be queued on a link to the master now.

@@ -15,7 +15,6 @@ local pursuit = require('vshard.router.pursuit')
 ---@field is_replica boolean
 ---@field is_auto boolean
 ---@field is_ours? boolean
----@field has_reads? boolean
 ---@field tried? string[] The ids of the instances to try last.
 
 local common = { spawn = driver.spawn, cancel = host.cancel }
@@ -70,7 +69,6 @@ local function peer_of(link, is_write)
         is_replica = not is_write and instance ~= instance.replicaset.master,
         is_auto = instance.replicaset.is_auto,
         is_ours = instance.view.is_ours,
-        has_reads = instance.view.has_reads,
     }
 end
 
@@ -109,7 +107,7 @@ local function make_functions(router)
     function functions.usual_peer(id, is_write)
         local replicaset = cluster.replicasets[id]
         local link = replicaset and replicaset[is_write and 'write_link' or 'read_link']
-        if link and (is_write or link.instance.view.has_reads) then
+        if link and (is_write or link.instance.view.is_ours) then
             return peer_of(link, is_write)
         end
     end

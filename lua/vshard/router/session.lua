@@ -85,7 +85,7 @@ end
 ---@param request vshard.Request
 ---@param timeout number
 ---@return vshard.Outcome, any
-local function send_to_older(written, link, request, timeout)
+local function send_to_upstream(written, link, request, timeout)
     local replicaset, deadline = link.instance.replicaset, host.clock() + timeout
     local bucket = request.bucket --[[@as integer]]
     if link.instance ~= replicaset.master then
@@ -120,7 +120,7 @@ end
 ---@param timeout number
 ---@return vshard.Outcome, any
 local function send(link, request, timeout)
-    local how = link.instance.view.has_reads and send_to_session or send_to_older
+    local how = link.instance.view.is_ours and send_to_session or send_to_upstream
     return how(request.written, link, request, timeout)
 end
 

@@ -44,7 +44,6 @@ impl LuaCluster {
             is_replica: flag("is_replica"),
             is_auto: flag("is_auto"),
             is_ours: flag("is_ours"),
-            has_reads: flag("has_reads"),
         }
     }
 

@@ -182,7 +182,7 @@ impl<C: Cluster> Call<'_, C> {
             let tried = self.tried.entry(replicaset.clone()).or_default();
             let peer = self.cluster.link(replicaset, mode, tried, deadline).await?;
             // Upstream's replica cannot tell whether its reference has held.
-            if peer.has_reads {
+            if peer.is_ours {
                 return Ok(peer);
             }
         }

@@ -59,8 +59,8 @@ end
 
 -- An empty cluster. Options:
 --   master   'auto' (default) or 'fixed'
---   kind     'ours' (default), 'previous', 'upstream', or a table of those by node name; the
---            environment's STORAGES changes the default for storages
+--   kind     'ours' (default), 'previous', 'first', 'upstream', or a table of those by node name;
+--            the environment's STORAGES changes the default for storages
 --   engine   of the space `kv`
 --   config   root options
 function Cluster.new(options)
@@ -133,6 +133,8 @@ function Cluster:add_node(name, default_kind)
     kind = kind or default_kind
     if kind == 'upstream' then
         t.needs('VSHARD_UPSTREAM')
+    elseif kind == 'first' then
+        t.needs('VSHARD_FIRST')
     elseif kind == 'previous' then
         Cluster.needs_previous()
     end

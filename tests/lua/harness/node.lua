@@ -11,7 +11,7 @@ local t = require('harness.test')
 local Node = {}
 Node.__index = Node
 
--- `kind` is 'ours', 'previous' or 'upstream'. It may be changed between `kill` and `spawn`.
+-- `kind` is one that `paths.environment` takes. It may be changed between `kill` and `spawn`.
 function Node.new(name, dir, kind)
     assert(fio.mktree(dir))
     return setmetatable({ name = name, dir = dir, kind = kind or 'ours', idle = {} }, Node)

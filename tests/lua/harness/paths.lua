@@ -15,10 +15,13 @@ paths.previous = os.getenv('VSHARD_PREVIOUS') or paths.root .. '/build/previous'
 
 -- The root of a release. With OURS=previous in the environment, 'ours' is the previous one too.
 function paths.release(kind)
+    if kind == 'first' then
+        return assert(os.getenv('VSHARD_FIRST'), 'VSHARD_FIRST is not set')
+    end
     return (kind == 'previous' or os.getenv('OURS') == 'previous') and paths.previous or paths.root
 end
 
--- The search paths that make `require('vshard')` load 'ours', 'previous' or 'upstream'.
+-- The search paths that make `require('vshard')` load 'ours', 'previous', 'first' or 'upstream'.
 function paths.environment(kind, lua_version)
     local env, root = os.environ(), paths.release(kind)
     local code = kind == 'upstream' and assert(env.VSHARD_UPSTREAM, 'VSHARD_UPSTREAM is not set')

@@ -29,7 +29,8 @@ local function serve(options)
         assert(command == 'info', 'no such command')
         local answer = { is_master = is_master() }
         if script.term then
-            answer.extended = { term = script.term, bucket_count = options.bucket_count }
+            answer.extended =
+                { term = script.term, bucket_count = options.bucket_count, is_taking_over = false }
         end
         script.asked = script.asked + 1
         script.held = script.held + 1

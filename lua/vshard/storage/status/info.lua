@@ -71,6 +71,7 @@ function info.brief(answer, opts)
         local highest = buckets.space() and buckets.space().index[0]:max()
         extended.term, extended.bucket_count = role.term(), state.config.options.bucket_count
         extended.highest_bucket = highest and highest[1]
+        -- Routers of release 0.2 read this before they send sessions and batches.
         extended.has_reads = true
     end
     return answer
