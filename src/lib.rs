@@ -8,6 +8,7 @@ pub mod bucket;
 pub mod config;
 pub mod iproto;
 pub mod limits;
+pub mod protocol;
 pub mod rebalancer;
 pub mod router;
 pub mod routing;

@@ -164,6 +164,20 @@ function errors.because(err, reason)
     return err
 end
 
+---Like `new`, with the fields by their names. A `reason` that the error lacks joins its message.
+---@param name string
+---@param fields table<string, any>
+---@return vshard.Error
+function errors.from_fields(name, fields)
+    local args, count = {}, 0
+    for field in KINDS[errors.code[name]][2]:gmatch('%S+') do
+        count = count + 1
+        args[count] = fields[field]
+    end
+    local err = errors.new(name, host.unpack(args, 1, count))
+    return fields.reason and not err.reason and errors.because(err, fields.reason) or err
+end
+
 ---@param code integer
 ---@param ... any
 ---@return vshard.Alert

@@ -11,6 +11,7 @@ mod router;
 mod rules;
 mod status;
 mod storage;
+mod time;
 mod value;
 
 #[cfg(feature = "luajit")]

@@ -3,8 +3,9 @@
 use mlua::{BorrowedBytes, Result, UserData, UserDataMethods};
 
 use super::{Exports, to_lua};
+use crate::protocol::time::Seconds;
+use crate::protocol::vclock::Vclock;
 use crate::router::token::{self, Token};
-use crate::storage::Vclock;
 
 struct LuaToken(Token);
 
@@ -44,5 +45,5 @@ pub fn export(exports: &Exports) -> Result<()> {
         let token = text.map_or(Ok(Token::default()), |text| Token::decode(&*text));
         Ok(token.map(LuaToken).map_err(|flaw| flaw.to_string()))
     })?;
-    exports.function("session_patience", |_, time_left| Ok(token::patience(time_left)))
+    exports.function("session_patience", |_, Seconds(left)| Ok(Seconds(token::patience(left))))
 }

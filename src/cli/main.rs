@@ -11,11 +11,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use vshard::status::top::{By, Query};
-use vshard::storage::switchover::DEFAULT_TIMEOUT;
-
 use commands::{Failure, Goal, Outcome, Output};
 use file::Source;
+use vshard::protocol::switchover::DEFAULT_TIMEOUT;
+use vshard::status::top::{By, Query};
 
 const EXIT_CODES: &str = "Exit codes:
   0  all is well
@@ -142,7 +141,7 @@ fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {
             commands::wait(&source, goal, timeout, pace.interval, output)
         }
         Command::Switchover { source, replicaset, to, timeout } => {
-            let timeout = timeout.unwrap_or(Duration::from_secs_f64(DEFAULT_TIMEOUT));
+            let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
             switchover::run(&source, &replicaset, to.as_deref(), timeout, output)
         }
         Command::Doctor { source, timeout, stuck_after, prometheus } => {

@@ -16,7 +16,7 @@ use vshard::status::forecast::Forecast;
 use vshard::status::rebalancing::{Progress, State};
 use vshard::status::top::Top;
 use vshard::status::{ClusterStatus, Health, InstanceStatus, ReplicasetStatus, Role};
-use vshard::storage::transfer::{LargeTransfer, Phase};
+use vshard::storage::transfer::outgoing::{LargeTransfer, TransferPhase};
 use vshard::text::{bytes, printable};
 
 const BAR_CELLS: u64 = 30;
@@ -100,12 +100,12 @@ fn instance_state(instance: &InstanceStatus, runs_rebalancer: bool) -> String {
 fn large_transfer(transfer: &LargeTransfer) -> String {
     let LargeTransfer { bucket, source, destination, rows, total_rows, backlog, .. } = transfer;
     let phase = match transfer.phase {
-        Phase::Preparing => "preparing".to_owned(),
-        Phase::Copying => {
+        TransferPhase::Preparing => "preparing".to_owned(),
+        TransferPhase::Copying => {
             format!("{} of {} rows copied", HumanCount(*rows), HumanCount(*total_rows))
         }
-        Phase::CatchingUp => "catching up".to_owned(),
-        Phase::HandingOver => "handing over".to_owned(),
+        TransferPhase::CatchingUp => "catching up".to_owned(),
+        TransferPhase::HandingOver => "handing over".to_owned(),
     };
     let writes = match &transfer.locked_because {
         Some(reason) => format!("It takes no writes: {}", printable(reason)),

@@ -6,11 +6,11 @@ use rmpv::Value;
 use serde::Deserialize;
 use serde_json::json;
 use vshard::config::{Config, InstanceId, ReplicasetId, seconds};
+use vshard::protocol::switchover::{GRACE, LACKS_FEATURE, obstacle};
 use vshard::runtime::client::{Client, SERVICE, within};
 use vshard::runtime::survey::{self, block_on};
 use vshard::status::alert::list;
 use vshard::status::scene::{Member, Scene};
-use vshard::storage::switchover::{GRACE, LACKS_FEATURE, obstacle};
 use vshard::text::printable;
 
 use crate::commands::{Failure, Outcome, Output};
@@ -61,7 +61,7 @@ async fn switch(config: &Config, to: Option<&InstanceId>, timeout: Duration) -> 
         let arguments = vec!["switchover".into(), to, timeout.as_secs_f64().into()];
         Client::connect_verified(endpoint, &[]).await?.try_call(SERVICE, arguments).await
     };
-    match within(timeout.saturating_add(seconds(GRACE)), asking).await {
+    match within(timeout.saturating_add(GRACE), asking).await {
         Ok(Ok(master)) => Verdict { outcome: Outcome::Well, master: Some(master), error: None },
         Ok(Err(Refusal { master, reason, message })) => {
             Verdict::failed(Outcome::Problem, master, reason.unwrap_or(message))

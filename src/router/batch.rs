@@ -2,22 +2,25 @@
 //! requests run side by side, so a replicaset in trouble holds up no other. The calls to one
 //! bucket stay together and in order, and only those that a storage has refused are sent again.
 
+use std::time::Duration;
+
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use serde::Deserialize;
 
 use super::{Cluster, Failed, LinkOf, Mode, Peer};
 use crate::config::ReplicasetId;
+use crate::protocol::error::Error;
+use crate::protocol::network::{Link, Network};
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::wait::Wait;
 use crate::routing::retry::{self, Attempt, Decision, Failure, Next};
-use crate::storage::Error;
-use crate::storage::host::{Link, Network, Time};
-use crate::storage::wait::Wait;
 
 /// A storage answers with what it has after this part of the time, so that the answer is in time.
 const STORAGE_SHARE: f64 = 0.9;
 /// Buckets with no route: how many are looked for at a time, and the pauses between two looks.
 const SEARCHES_AT_ONCE: usize = 64;
-const FIRST_SEARCH_PAUSE: Time = 0.002;
-const LONGEST_SEARCH_PAUSE: Time = 0.05;
+const FIRST_SEARCH_PAUSE: Duration = seconds(0.002);
+const LONGEST_SEARCH_PAUSE: Duration = seconds(0.05);
 
 /// A call is known by its position in the caller's list.
 pub type Position = u32;
@@ -70,7 +73,7 @@ pub trait Batch<L> {
         &self,
         link: &L,
         calls: &mut Self::Calls,
-        timeout: Time,
+        timeout: Duration,
     ) -> Result<Answer, Failed>;
     /// For a storage that takes no batches: makes single calls, in order within each bucket, and
     /// records how each has ended.
@@ -98,7 +101,7 @@ enum Step {
     /// The buckets have no routes. `first` is the index of the call to go on from.
     Search {
         first: usize,
-        pause: Time,
+        pause: Duration,
     },
 }
 
@@ -106,7 +109,7 @@ struct Sender<'a, C, B> {
     cluster: &'a C,
     batch: &'a B,
     mode: Mode,
-    deadline: Time,
+    deadline: Instant,
 }
 
 /// Returns once each of the calls has ended. Dropping the future sends no more of them.
@@ -115,7 +118,7 @@ pub async fn call_many<C: Cluster, B: Batch<LinkOf<C>>>(
     batch: &B,
     calls: B::Calls,
     mode: Mode,
-    deadline: Time,
+    deadline: Instant,
 ) {
     let sender = Sender { cluster, batch, mode, deadline };
     let advance = |part| sender.advance(part);
@@ -162,7 +165,7 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
         calls: B::Calls,
         attempts: u32,
         first: usize,
-        pause: Time,
+        pause: Duration,
     ) -> Vec<Part<B::Calls>> {
         let (network, before) = (self.cluster.network(), self.batch.count(&calls));
         if network.after(pause) >= self.deadline || self.cluster.replicasets().is_err() {
@@ -175,7 +178,7 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
         let mut parts = self.split(calls, attempts);
         if let Some(Part { calls, step: step @ Step::Search { .. }, .. }) = parts.last_mut() {
             let has_found = self.batch.count(calls) < before;
-            let pause = if has_found { FIRST_SEARCH_PAUSE } else { pause * 2.0 };
+            let pause = if has_found { FIRST_SEARCH_PAUSE } else { pause * 2 };
             let first = (first + count) % before;
             *step = Step::Search { first, pause: pause.min(LONGEST_SEARCH_PAUSE) };
         }
@@ -197,7 +200,7 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
             let peer = match cluster.link(replicaset, mode, &mut tried, deadline).await {
                 Ok(peer) => peer,
                 Err(_) if network.now() < deadline && self.has_left_config(replicaset) => {
-                    network.sleep(0.0).await;
+                    network.sleep(Duration::ZERO).await;
                     return self.dispatch(calls, attempts + 1);
                 }
                 Err(error) => break error,
@@ -222,7 +225,6 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
             } else if !mode.is_write {
                 tried.push(peer.link.instance());
             }
-            let pause = pause.as_secs_f64();
             cluster.await_news(replicaset, network.after(pause).min(deadline)).await;
             // An attempt with no time left could only turn a known refusal into an unknown outcome.
             if network.after(pause) >= deadline {
@@ -249,7 +251,7 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
 
     async fn attempt(&self, link: &LinkOf<C>, calls: &mut B::Calls) -> Result<Answer, Failed> {
         let network = self.cluster.network();
-        let timeout = (self.deadline - network.now()).max(0.0) * STORAGE_SHARE;
+        let timeout = (self.deadline - network.now()).mul_f64(STORAGE_SHARE);
         network.by(self.deadline, self.batch.send(link, calls, timeout)).await.unwrap_or_else(
             || {
                 link.probe();
@@ -274,7 +276,8 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
         attempts: u32,
     ) -> Vec<Part<B::Calls>> {
         let network = self.cluster.network();
-        let (mut again, mut moved, mut longest, mut is_in_doubt) = (vec![], vec![], 0.0, false);
+        let (mut again, mut moved, mut longest, mut is_in_doubt) =
+            (vec![], vec![], Duration::ZERO, false);
         let time_left = self.deadline - network.now();
         for (position, failure) in answer.refused {
             let Decision { next, pause, recheck } = self.decide(peer, failure, attempts);
@@ -282,9 +285,9 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
             if next == Next::Reroute {
                 moved.push(position);
             }
-            if next != Next::Return && pause.as_secs_f64() * 2.0 < time_left {
+            if next != Next::Return && pause * 2 < time_left {
                 again.push(position);
-                longest = pause.as_secs_f64().max(longest);
+                longest = pause.max(longest);
             }
         }
         if !moved.is_empty() {

@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::bucket::BucketId;
 use crate::config::{InstanceId, ReplicasetId};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::{Network, Task};
+use crate::protocol::time::Instant;
 use crate::routing::retry::Failure;
-use crate::storage::host::{Network, Task, Time};
-use crate::storage::{Error, Result};
 
 pub type LinkOf<C> = <<C as Cluster>::Network as Network>::Link;
 
@@ -64,10 +65,10 @@ pub trait Cluster: Clone + 'static {
         replicaset: &ReplicasetId,
         mode: Mode,
         tried: &mut Vec<InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Peer<LinkOf<Self>>>;
     /// Yields until that time, or until there is news of the replicaset's instances.
-    async fn await_news(&self, replicaset: &ReplicasetId, until: Time);
+    async fn await_news(&self, replicaset: &ReplicasetId, until: Instant);
     /// Has later reads prefer other instances to this one, which has not answered in time.
     fn note_timeout(&self, link: &LinkOf<Self>);
 
@@ -76,7 +77,7 @@ pub trait Cluster: Clone + 'static {
         &self,
         buckets: &[BucketId],
         is_write: bool,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<BTreeMap<ReplicasetId, Vec<BucketId>>>;
     /// Records where buckets have gone. A replicaset that the config lacks counts as unknown.
     fn set_routes(&self, routes: &[(BucketId, Option<ReplicasetId>)]);

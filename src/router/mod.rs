@@ -5,6 +5,7 @@
 //! buckets and failures, and ask the host for one thing per replicaset, not one per call.
 
 pub mod batch;
+pub mod bootstrap;
 mod cluster;
 pub mod map;
 pub mod switchover;

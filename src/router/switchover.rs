@@ -6,23 +6,26 @@
 //! switchover. The master then waits until the router reports that its writes have ended, or until
 //! the lease has run out. A router that has heard nothing therefore stops writing in time.
 
+use std::time::Duration;
+
 use crate::config::{Config, InstanceId, ReplicasetId};
-use crate::storage::host::{FOREVER, Link, Network, Time};
-use crate::storage::peers::Peers;
-use crate::storage::switchover::{GRACE, LACKS_FEATURE, WRITER_SILENCE, obstacle};
-use crate::storage::wait::{Finally, Wait};
-use crate::storage::wire::{Extended, Info, InfoOptions, Switchover, WriterReport};
-use crate::storage::{Code, Error, Origin, Result};
+use crate::protocol::error::{Code, Error, Origin, Result};
+use crate::protocol::network::{Link, Network};
+use crate::protocol::peers::Peers;
+use crate::protocol::switchover::{GRACE, LACKS_FEATURE, WRITER_SILENCE, obstacle};
+use crate::protocol::time::{FOREVER, Instant, seconds};
+use crate::protocol::wait::{Finally, Wait};
+use crate::protocol::wire::{Extended, Info, InfoOptions, RequestSwitchover, WriterReport};
 
 /// Counted from the request. The rest of the master's wait is for the last write to arrive and run.
-pub const LEASE_TIME: Time = 0.7 * WRITER_SILENCE;
-const RENEWAL_PAUSE: Time = 0.2 * WRITER_SILENCE;
+pub const LEASE_TIME: Duration = seconds(0.7 * WRITER_SILENCE.as_secs_f64());
+const RENEWAL_PAUSE: Duration = seconds(0.2 * WRITER_SILENCE.as_secs_f64());
 /// A lease that has let no write through for this long is not renewed.
-const IDLE_TIME: Time = 10.0;
+const IDLE_TIME: Duration = seconds(10.0);
 /// After the master's answer, the router gets this long to see the master that it names.
-const NEWS_TIME: Time = 1.0;
-const SHORTEST_POLL: Time = 0.001;
-const LONGEST_POLL: Time = 0.1;
+const NEWS_TIME: Duration = seconds(1.0);
+const SHORTEST_POLL: Duration = seconds(0.001);
+const LONGEST_POLL: Duration = seconds(0.1);
 
 /// What a router's master search has found.
 pub trait Masters: Network {
@@ -39,8 +42,8 @@ pub trait Lease {
     /// Whether it has been revoked. The router does that once it takes the instance for a replica.
     fn is_revoked(&self) -> bool;
     /// When a write last asked for it.
-    fn used_at(&self) -> Time;
-    fn extend(&self, until: Time);
+    fn used_at(&self) -> Instant;
+    fn extend(&self, until: Instant);
     /// No direct write leaves after this. It does nothing the second time.
     fn revoke(&self);
 }
@@ -61,17 +64,15 @@ pub async fn switch_over(
     config: &Config,
     replicaset: &ReplicasetId,
     to: Option<InstanceId>,
-    timeout: Time,
+    timeout: Duration,
 ) -> Result {
     let answer = ask_master(router, config, replicaset, to, router.after(timeout)).await;
     let master = match &answer {
         Ok(master) => Some(master.clone()),
         Err(error) if error.code() == Code::SwitchoverFailed => router.master_named_in(error),
         Err(error) => {
-            let known = router.known_master(replicaset);
-            let fields =
-                vec![replicaset.into(), known.as_ref().into(), router.describe(error).into()];
-            return Err(Error::new(Code::SwitchoverFailed, fields));
+            let (master, reason) = (router.known_master(replicaset), router.describe(error));
+            return Err(Error::SwitchoverFailed { replicaset: replicaset.clone(), master, reason });
         }
     };
     let deadline = router.after(NEWS_TIME);
@@ -86,7 +87,7 @@ async fn ask_master(
     config: &Config,
     replicaset: &ReplicasetId,
     to: Option<InstanceId>,
-    deadline: Time,
+    deadline: Instant,
 ) -> Result<InstanceId> {
     if let Some(text) = config.sharding.get(replicaset).and_then(obstacle) {
         return Err(Error::plain(text));
@@ -97,10 +98,12 @@ async fn ask_master(
     if ask_role(router, &link, deadline).await?.is_taking_over.is_none() {
         return Err(Error::plain(format!("{} cannot hand over: {LACKS_FEATURE}", link.instance())));
     }
-    router.ask(&link, deadline + GRACE, Switchover { to, timeout: deadline - router.now() }).await
+    router
+        .ask(&link, deadline + GRACE, RequestSwitchover { to, timeout: deadline - router.now() })
+        .await
 }
 
-async fn ask_role<N: Network>(network: &N, link: &N::Link, deadline: Time) -> Result<Extended> {
+async fn ask_role<N: Network>(network: &N, link: &N::Link, deadline: Instant) -> Result<Extended> {
     let options = Some(InfoOptions { extended: true });
     Ok(network.ask(link, deadline, Info { options }).await?.extended.unwrap_or_default())
 }
@@ -165,7 +168,7 @@ pub async fn report<N: Network>(network: &N, link: &N::Link, writes: &impl Write
     }
     let began_at = network.now();
     while writes.heard_of() == number && writes.has_marked() {
-        network.sleep(((network.now() - began_at) / 50.0).clamp(SHORTEST_POLL, LONGEST_POLL)).await;
+        network.sleep(((network.now() - began_at) / 50).clamp(SHORTEST_POLL, LONGEST_POLL)).await;
     }
     if writes.heard_of() == number {
         link.tell(WriterReport { number, is_done: true });

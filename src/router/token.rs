@@ -2,13 +2,14 @@
 //! src/storage/reads/session.rs says why that is enough while buckets move.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use sha1::{Digest, Sha1};
 
-use crate::storage::Vclock;
-use crate::storage::host::Time;
+use crate::protocol::time::seconds;
+use crate::protocol::vclock::Vclock;
 
 const FORMAT: u8 = 1;
 /// Tarantool numbers the instances of a replicaset below this.
@@ -16,7 +17,7 @@ const INSTANCES: u32 = 32;
 /// A Lua number holds a count below this exactly.
 const COUNTS: u64 = 1 << 53;
 /// A healthy replica is a few milliseconds behind.
-const LONGEST_PATIENCE: Time = 0.05;
+const LONGEST_PATIENCE: Duration = seconds(0.05);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadToken {
@@ -42,8 +43,8 @@ fn key(replicaset: &[u8]) -> u32 {
 }
 
 /// How long one instance may wait for a session's writes, before the next is asked.
-pub fn patience(time_left: Time) -> Time {
-    (time_left / 4.0).clamp(0.0, LONGEST_PATIENCE)
+pub fn patience(time_left: Duration) -> Duration {
+    (time_left / 4).min(LONGEST_PATIENCE)
 }
 
 impl Token {

@@ -12,7 +12,7 @@ use super::sizes::{self, Intent, MORE_MEMORY};
 use crate::config::{InstanceId, ReplicasetId};
 use crate::rebalancer::plan::{DRAINS_ONLY, Move};
 use crate::rebalancer::select::{Placement, select};
-use crate::storage::transfer::LargeTransfer;
+use crate::storage::transfer::outgoing::LargeTransfer;
 use crate::text::excerpt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

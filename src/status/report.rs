@@ -8,12 +8,13 @@ use serde::{Deserialize, Serialize};
 use super::outline::Outline;
 use crate::bucket::state::Status;
 use crate::config::{InstanceId, ReplicasetId};
+use crate::protocol::vclock::Vclock;
 use crate::rebalancer::balance::Load;
 use crate::rebalancer::by_hand::ByHand;
 use crate::rebalancer::size::{Memory, SizeReport};
 use crate::routing::view::Trouble;
-use crate::storage::transfer::LargeTransfer;
-use crate::storage::{Succession, Vclock};
+use crate::storage::take_over::missing::Succession;
+use crate::storage::transfer::outgoing::LargeTransfer;
 
 /// One look at every instance of a config.
 #[derive(Clone, Debug, Default)]

@@ -5,17 +5,16 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::host::{Host, Time};
-use super::rebalancer::Progress;
-use super::service::{Service, ServiceInfo};
-use super::transfer::{LargeTransfer, Pauses, Volume};
-use super::{Storage, Succession};
 use crate::config::InstanceId;
 use crate::rebalancer::balance::Counts;
 use crate::rebalancer::by_hand::ByHand;
-
-/// Instances that start together miss each other for a while, which is no cause for an alert.
-const STARTING_TIME: Time = 5.0;
+use crate::storage::Storage;
+use crate::storage::context::service::{Service, ServiceInfo};
+use crate::storage::host::Host;
+use crate::storage::rebalancer::mover::SenderProgress;
+use crate::storage::take_over::missing::Succession;
+use crate::storage::transfer::Volume;
+use crate::storage::transfer::outgoing::{LargeTransfer, Pauses};
 
 #[derive(Debug, Serialize)]
 pub struct Condition {
@@ -30,7 +29,7 @@ pub struct Condition {
     pub waits_for: Option<InstanceId>,
     pub succession: Succession,
     pub rebalancer: Option<RebalancerCondition>,
-    pub sender: Option<Progress>,
+    pub sender: Option<SenderProgress>,
     pub sent_by_hand: ByHand,
     pub services: BTreeMap<&'static str, ServiceInfo>,
     pub large_transfers: Vec<LargeTransfer>,
@@ -47,36 +46,33 @@ pub struct RebalancerCondition {
 }
 
 impl<H: Host> Storage<H> {
-    pub(super) fn lasting_problem(&self, service: &Service) -> Option<String> {
-        let now = self.host.now();
-        service.lasting_problem(now).filter(|_| now > self.started_at.get() + STARTING_TIME)
-    }
-
     pub fn condition(&self) -> Condition {
         let rebalancer = &self.rebalancer.service;
         let services = self.services().into_iter().filter_map(Service::info);
         Condition {
-            blocker: self.blocker(),
+            blocker: self.loads.blocker(),
             locked_bucket: self
+                .context
                 .lasting_problem(&self.recovery.service)
-                .or_else(|| self.held_bucket()),
+                .or_else(|| self.sender.held_bucket()),
             collector_problem: self
+                .context
                 .lasting_problem(&self.collector.service)
-                .or_else(|| self.map_obstacle()),
-            idle_reference: self.idle_reference(),
-            waits_for: self.catch_up_problem().map(|(instance, _)| instance),
-            succession: self.succession(),
+                .or_else(|| self.map_requests.map_obstacle()),
+            idle_reference: self.turns.idle_reference(),
+            waits_for: self.catch_up.catch_up_problem().map(|(instance, _)| instance),
+            succession: self.take_over.succession(),
             rebalancer: rebalancer.is_running().then(|| RebalancerCondition {
                 is_paused: !self.mover.is_enabled(),
-                blocker: self.lasting_problem(rebalancer),
+                blocker: self.context.lasting_problem(rebalancer),
                 ideal: self.rebalancer.ideal.borrow().clone(),
             }),
-            sender: self.sender_progress(),
+            sender: self.mover.sender_progress(),
             sent_by_hand: self.mover.sent_by_hand(false),
             services: services.map(|info| (info.name, info)).collect(),
-            large_transfers: self.outgoing.large(&self.place().replicaset),
-            pauses: self.outgoing.pauses.get(),
-            sent: self.outgoing.totals.get(),
+            large_transfers: self.sender.large(&self.context.place().replicaset),
+            pauses: self.sender.pauses.get(),
+            sent: self.sender.totals.get(),
             received: self.intakes.totals.get(),
         }
     }

@@ -1,162 +1,285 @@
-//! The storage's protocols, as sequential code with waits. They reach the world only through
-//! [`Host`], so production and the simulator run the same code.
+//! A storage's protocols, as sequential code with waits. They reach the world only through the
+//! traits of [`host`].
+//!
+//! Each part is a type with its own state, and is handed the parts that it uses. This file puts
+//! them together, from the lowest up, and passes the host's news on to them. No part knows of it.
 //!
 //! All runs in one thread. A task is undisturbed between two `await`s, and holds no borrow
 //! across one.
 
 pub mod bootstrap;
 mod by_hand;
+pub mod collector;
 mod condition;
-mod error;
+pub mod context;
 pub mod host;
-mod journal;
-pub mod peers;
-mod place;
-mod reads;
-mod rebalancer;
-mod records;
-mod recovery;
-mod replication;
-mod role;
-mod service;
+pub mod journal;
+pub mod reads;
+pub mod rebalancer;
+pub mod records;
+pub mod recovery;
+pub mod replication;
+pub mod role;
+pub mod serve;
+pub mod switchover;
+pub mod take_over;
 pub mod transfer;
-pub mod wait;
-pub mod wire;
 
-use std::cell::{Cell, RefCell};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
+
+use crate::bucket::BucketId;
+use crate::bucket::state::{Record, Status};
+use crate::config::ReplicasetId;
+use crate::protocol::network::Session;
+use crate::storage::bootstrap::Bootstrap;
+use crate::storage::collector::Collector;
+use crate::storage::collector::late::LateWrites;
+use crate::storage::context::Context;
+use crate::storage::context::place::Place;
+use crate::storage::context::service::Service;
+use crate::storage::host::Host;
+use crate::storage::journal::Journal;
+use crate::storage::reads::map::MapRequests;
+use crate::storage::reads::session::SessionReads;
+use crate::storage::reads::turns::Turns;
+use crate::storage::reads::witnesses::Witnesses;
+use crate::storage::rebalancer::Rebalancer;
+use crate::storage::rebalancer::mover::Mover;
+use crate::storage::rebalancer::report::LoadReporter;
+use crate::storage::rebalancer::sizes::Sizes;
+use crate::storage::records::Records;
+use crate::storage::recovery::Recovery;
+use crate::storage::recovery::ask::Inquiry;
+use crate::storage::recovery::restate::Restater;
+use crate::storage::replication::lease::Leases;
+use crate::storage::replication::replicas::Replicas;
+use crate::storage::role::Role;
+use crate::storage::switchover::Switchover;
+use crate::storage::switchover::promotion::Promotion;
+use crate::storage::switchover::resign::Resignation;
+use crate::storage::switchover::writers::Writers;
+use crate::storage::take_over::TakeOver;
+use crate::storage::take_over::catch_up::CatchUp;
+use crate::storage::take_over::missing::Missing;
+use crate::storage::transfer::capacity::Capacity;
+use crate::storage::transfer::destination::Intakes;
+use crate::storage::transfer::outgoing::Sender;
 
 pub use condition::Condition;
-pub use error::{Code, Details, Error, Field, Origin, Result};
-pub use host::Host;
-pub use place::Place;
-pub use reads::{map, turns};
-pub use replication::vclock::Vclock;
-pub use role::{Succession, switchover};
-
-use host::{Session, Time};
-use service::Service;
 
 pub struct Storage<H: Host> {
     pub host: H,
-    this: Weak<Self>,
-    place: RefCell<Rc<Place>>,
-    /// The first `cfg` has ended.
-    is_open: Cell<bool>,
-    started_at: Cell<Time>,
-    /// Announces a change of the role or of `_bucket`, and the end of what others wait for.
-    changed: wait::Signal,
-    role: role::Role,
-    survivors: replication::survivors::Survivors,
-    leases: replication::lease::Leases,
-    records: records::Records,
-    turns: turns::Turns,
-    witnesses: reads::witnesses::Witnesses,
-    reads: reads::session::Reads,
-    outgoing: transfer::Outgoing,
-    journal: Rc<journal::Journal<H>>,
-    late_writes: recovery::late::LateWrites<H>,
-    intakes: transfer::Intakes<H>,
-    fences: transfer::Fences,
-    recovery: recovery::Recovery,
-    collector: recovery::collector::Collector,
-    rebalancer: rebalancer::Rebalancer,
-    mover: rebalancer::Mover,
-    room: transfer::room::Room,
-    sizes: rebalancer::sizes::Sizes,
+    context: Rc<Context<H>>,
+    pub role: Rc<Role<H>>,
+    pub records: Rc<Records<H>>,
+    pub replicas: Rc<Replicas<H>>,
+    pub leases: Rc<Leases<H>>,
+    pub missing: Rc<Missing<H>>,
+    pub take_over: Rc<TakeOver<H>>,
+    pub catch_up: Rc<CatchUp<H>>,
+    pub late_writes: Rc<LateWrites<H>>,
+    pub recovery: Rc<Recovery<H>>,
+    pub restater: Rc<Restater<H>>,
+    pub collector: Rc<Collector<H>>,
+    pub sessions: Rc<SessionReads<H>>,
+    pub turns: Rc<Turns<H>>,
+    pub map_requests: Rc<MapRequests<H>>,
+    pub intakes: Rc<Intakes<H>>,
+    pub sender: Rc<Sender<H>>,
+    pub writers: Rc<Writers<H>>,
+    pub resignation: Rc<Resignation<H>>,
+    pub promotion: Rc<Promotion<H>>,
+    pub switchover: Rc<Switchover<H>>,
+    pub sizes: Rc<Sizes<H>>,
+    pub mover: Rc<Mover<H>>,
+    pub loads: Rc<LoadReporter<H>>,
+    pub rebalancer: Rc<Rebalancer<H>>,
+    pub bootstrap: Rc<Bootstrap<H>>,
 }
 
 impl<H: Host> Storage<H> {
     /// No service runs before `open`.
     pub fn new(host: H, place: Place) -> Rc<Self> {
-        let journal = Rc::new(journal::Journal::new(host.clone()));
-        Rc::new_cyclic(|this| Self {
-            late_writes: recovery::late::LateWrites::new(host.clone(), journal.clone()),
-            journal,
+        let context = Context::new(host.clone(), place);
+        let role = Role::new(&context);
+        let records = Records::new(&context, &role);
+        let replicas = Replicas::new(&context, &role, &records);
+        let leases = Leases::new(&context, &role, &replicas);
+        let missing = Missing::new(&context, &role, &records, &replicas);
+        let take_over = TakeOver::new(&context, &role, &replicas, &missing);
+        let catch_up = CatchUp::new(&context, &role, &records, &replicas, &leases);
+        let journal = Journal::new(host.clone());
+        let late_writes = LateWrites::new(host.clone(), &journal);
+        let inquiry = Inquiry::new(&context, &role, &records);
+        let recovery = Recovery::new(&context, &role, &records, &replicas, &inquiry);
+        let restater = Restater::new(&context, &role, &records, &replicas);
+        let collector =
+            Collector::new(&context, &role, &records, &replicas, &late_writes, &inquiry);
+        let sessions = SessionReads::new(&context, &role, &records, &leases);
+        let witnesses = Witnesses::new(&context, &leases, &sessions);
+        let turns = Turns::new(&context, &role, &records, &collector, &witnesses);
+        let map_requests = MapRequests::new(
+            &context, &role, &records, &catch_up, &recovery, &collector, &sessions, &witnesses,
+            &turns,
+        );
+        let capacity = Capacity::new(&context, &replicas);
+        let intakes = Intakes::new(
+            &context,
+            &role,
+            &records,
+            &replicas,
+            &journal,
+            &late_writes,
+            &turns,
+            &capacity,
+        );
+        let sender = Sender::new(
+            &context,
+            &role,
+            &records,
+            &replicas,
+            &leases,
+            &journal,
+            &late_writes,
+            &turns,
+        );
+        let writers = Writers::new(&context, &role);
+        let resignation = Resignation::new(&context, &role, &replicas, &turns);
+        let promotion = Promotion::new(&context, &role);
+        let switchover =
+            Switchover::new(&context, &role, &replicas, &turns, &writers, &resignation, &promotion);
+        let sizes = Sizes::new(&context, &role, &records);
+        let mover = Mover::new(&context, &role, &records, &sender);
+        let loads = LoadReporter::new(&context, &role, &records, &catch_up, &recovery, &mover);
+        let rebalancer = Rebalancer::new(&context, &role, &mover);
+        let bootstrap = Bootstrap::new(&context, &role, &replicas, &catch_up);
+        records.wake_after_changes(&recovery.service);
+        records.wake_after_changes(&collector.service);
+        let storage = Rc::new(Self {
             host,
-            this: this.clone(),
-            place: RefCell::new(Rc::new(place)),
-            is_open: Cell::new(false),
-            started_at: Cell::new(0.0),
-            changed: Default::default(),
-            role: Default::default(),
-            survivors: Default::default(),
-            leases: Default::default(),
-            records: Default::default(),
-            turns: Default::default(),
-            witnesses: Default::default(),
-            reads: Default::default(),
-            outgoing: Default::default(),
-            intakes: Default::default(),
-            fences: Default::default(),
-            recovery: Default::default(),
-            collector: Default::default(),
-            rebalancer: Default::default(),
-            mover: Default::default(),
-            room: Default::default(),
-            sizes: Default::default(),
-        })
+            context,
+            role,
+            records,
+            replicas,
+            leases,
+            missing,
+            take_over,
+            catch_up,
+            late_writes,
+            recovery,
+            restater,
+            collector,
+            sessions,
+            turns,
+            map_requests,
+            intakes,
+            sender,
+            writers,
+            resignation,
+            promotion,
+            switchover,
+            sizes,
+            mover,
+            loads,
+            rebalancer,
+            bootstrap,
+        });
+        let weak = Rc::downgrade(&storage);
+        storage.context.set_reconcile(move || _ = weak.upgrade().inspect(|it| it.reconcile()));
+        storage
     }
 
+    /// The first `cfg` has ended.
     pub fn open(&self) {
-        if !self.is_open.replace(true) {
-            self.started_at.set(self.host.now());
-            self.start_take_over();
+        if !self.context.is_open() {
+            self.context.open();
+            self.take_over.start_take_over();
         }
     }
 
     /// The host goes on with `reconcile`.
     pub fn configure(&self, place: Place) {
-        let old = self.place.replace(Rc::new(place));
-        let new = self.place();
+        let (old, new) = (self.context.move_to(place), self.context.place());
         let (old, new) = (&old.own().instances, &new.own().instances);
         if !old.keys().eq(new.keys()) {
-            self.recovery.forget();
-            self.survivors
-                .set_ours(self.survivors.are_ours() && new.keys().all(|id| old.contains_key(id)));
+            self.records.disown_all();
+            self.restater.forget_comparison();
+            let survivors = &self.replicas.survivors;
+            survivors.set_ours(survivors.are_ours() && new.keys().all(|id| old.contains_key(id)));
         }
         self.mover.start_afresh();
-        self.void_plan();
-        self.turns.changed.announce();
+        self.rebalancer.void_plan();
+        self.context.unblocked.announce();
+    }
+
+    /// Voids the work of the last epoch at once. `reconcile` starts that of the next.
+    pub fn set_master(&self, is_master: bool) {
+        if self.role.change_to(is_master) {
+            self.switchover.forget_successor();
+            self.intakes.end(None);
+            self.records.disown_all();
+            self.restater.forget_comparison();
+            self.collector.forget();
+            self.leases.inherit_leases();
+            self.late_writes.forget();
+            self.mover.start_afresh();
+            self.take_over.begin_epoch();
+        }
     }
 
     /// Starts, wakes or stops each service, in the order in which they depend on one another.
     /// The host calls this after a change of the config, of the role or of any master.
     pub fn reconcile(&self) {
-        self.count_late_changes();
-        let is_master = self.is_open.get() && self.is_master() && !self.is_taking_over();
-        let is_behind = is_master && !self.is_caught_up();
-        self.set_running(|s| &s.role.catch_up, is_behind, async |s| s.catch_up_step().await);
-        self.set_running(|s| &s.recovery.service, is_master, async |s| s.recovery_step().await);
-        self.set_running(|s| &s.collector.service, is_master, async |s| s.collector_step().await);
-        let has_all = is_master && !is_behind;
-        self.set_running(|s| &s.recovery.restater, has_all, async |s| s.restate_step().await);
-        self.run_mover();
-        self.place_rebalancer(self.is_open.get());
-        self.changed.announce();
+        self.missing.count_late_changes();
+        let (is_open, role) = (self.context.is_open(), &self.role);
+        let is_master = is_open && role.is_master() && !role.is_taking_over();
+        self.catch_up.run_if(is_master && !role.is_caught_up());
+        self.recovery.run_if(is_master);
+        self.collector.run_if(is_master);
+        self.restater.run_if(is_master && role.is_caught_up());
+        self.mover.run_mover();
+        self.rebalancer.place_rebalancer(is_open);
+        self.context.changed.announce();
     }
 
-    /// Gives up what an earlier reign had under way.
-    fn drop_work(&self) {
-        self.intakes.end(None);
-        self.recovery.forget();
-        self.collector.forget();
-        self.inherit_leases();
-        self.late_writes.forget();
-        self.mover.start_afresh();
+    /// The host tells of each statement on `_bucket`.
+    pub fn note_change(
+        &self,
+        id: BucketId,
+        old: Option<&Record>,
+        new: Option<&Record>,
+        is_replicated: bool,
+    ) {
+        let (was, is) = (old.map(|record| record.status), new.map(|record| record.status));
+        self.records.note_statement(id, old, new, is_replicated);
+        self.sizes.note_change(id, is);
+        self.collector.note_change(id);
+        self.late_writes.note_change(id, was, is);
+        if is_replicated {
+            self.restater.note_foreign_change();
+            if matches!((was, is), (_, Some(Status::Readonly)) | (None, Some(Status::Receiving))) {
+                self.replicas.survivors.note_foreign_transfer(self.host.now());
+            }
+        }
     }
 
     /// A connection to this instance has ended.
     pub fn end_session(&self, session: Session) {
         self.intakes.end(Some(session));
         self.turns.end_session(session);
-        self.survivors.end_session(session, self.host.now());
-        self.forget_writer(session);
+        self.replicas.survivors.end_session(session, self.host.now());
+        self.writers.forget_writer(session);
     }
 
     fn services(&self) -> [&Service; 5] {
-        let Self { role, recovery, collector, mover, rebalancer, .. } = self;
-        [&role.catch_up, &recovery.service, &collector.service, &mover.service, &rebalancer.service]
+        let Self { catch_up, recovery, collector, mover, rebalancer, .. } = self;
+        [
+            &catch_up.service,
+            &recovery.service,
+            &collector.service,
+            &mover.service,
+            &rebalancer.service,
+        ]
     }
 
     /// Has the service of that name take its next step now.
@@ -168,21 +291,8 @@ impl<H: Host> Storage<H> {
         self.mover.is_busy()
     }
 
-    pub fn place(&self) -> Rc<Place> {
-        self.place.borrow().clone()
-    }
-
-    /// Whether no other config has been applied since.
-    fn is_at(&self, place: &Rc<Place>) -> bool {
-        Rc::ptr_eq(&self.place.borrow(), place)
-    }
-
-    fn handle(&self) -> Rc<Self> {
-        self.this.upgrade().expect("a storage is made in an Rc, and this one is borrowed")
-    }
-
-    fn spawn(&self, name: &'static str, task: impl AsyncFnOnce(Rc<Self>) + 'static) {
-        let storage = self.handle();
-        self.host.spawn(name, Box::pin(async move { task(storage).await }));
+    /// Whether the search for a replicaset's master must go on, however long it has been idle.
+    pub fn needs(&self, replicaset: &ReplicasetId) -> bool {
+        self.rebalancer.watches(replicaset) || self.sender.is_sending_to(replicaset)
     }
 }

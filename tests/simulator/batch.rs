@@ -8,12 +8,12 @@ use std::rc::Rc;
 use futures_util::future::join_all;
 use vshard::bucket::BucketId;
 use vshard::config::ReplicasetId;
+use vshard::protocol::error::{Error, Origin};
+use vshard::protocol::time::Instant;
+use vshard::protocol::wait::Wait;
 use vshard::router::batch::{Answer, Batch, Counts, Position, Routed, call_many};
 use vshard::router::{Cluster, Failed, Mode};
 use vshard::routing::retry::Failure;
-use vshard::storage::host::Time;
-use vshard::storage::wait::Wait;
-use vshard::storage::{Error, Origin};
 
 use crate::invariants::Invariant;
 use crate::network::Socket;
@@ -97,7 +97,7 @@ impl Process {
         // Reads go to masters once faults have stopped: a replica may be dead for good.
         let prefers_master = !world.faults.are_on.get();
         let mode = Mode { is_write, prefers_master, ..Mode::default() };
-        call_many(self, &list, calls, mode, self.after(CALL_TIMEOUT)).await;
+        call_many(self, &list, calls, mode, Instant::at(self.after(CALL_TIMEOUT))).await;
         list.check();
         world.count("batches");
         list.outcomes.iter().all(|outcome| outcome.get() == Some(Outcome::Done))
@@ -166,13 +166,18 @@ impl Batch<Socket> for List<'_> {
 
     fn discover(&self) {}
 
-    async fn send(&self, link: &Socket, calls: &mut Vec<Call>, _: Time) -> Result<Answer, Failed> {
+    async fn send(
+        &self,
+        link: &Socket,
+        calls: &mut Vec<Call>,
+        _: std::time::Duration,
+    ) -> Result<Answer, Failed> {
         let (mut by_bucket, runs) = (BTreeMap::<_, Vec<_>>::new(), self.runs.clone());
         calls.iter().for_each(|call| by_bucket.entry(call.bucket).or_default().push(*call));
         let is_write = calls[0].write.is_some();
         let serve = async move |storage: Rc<Storage>, _| {
-            if is_write && !storage.is_master() {
-                return Err(storage.not_master());
+            if is_write && !storage.role.is_master() {
+                return Err(storage.role.not_master());
             }
             let serve = |calls| storage.host.serve_in_order(calls, &runs);
             Ok(join_all(by_bucket.into_values().map(serve)).await.concat())

@@ -3,14 +3,16 @@
 use vshard::bucket::BucketId;
 use vshard::bucket::state::{Record, Status};
 use vshard::config::ReplicasetId;
-use vshard::storage::host::{Host, Time};
-use vshard::storage::wait::{Finally, Wait};
-use vshard::storage::{Result, Vclock};
+use vshard::protocol::error::Result;
+use vshard::protocol::time::seconds;
+use vshard::protocol::vclock::Vclock;
+use vshard::protocol::wait::{Finally, Wait};
+use vshard::storage::host::{RecordStore, Replication, RoleControl};
 
 use crate::database::Author;
 use crate::invariants::Invariant;
 use crate::process::Process;
-use crate::scheduler::MS;
+use crate::scheduler::{MS, Time};
 use crate::tables::{Row, Statement};
 use crate::world::{SEATS, replicaset_id};
 
@@ -40,15 +42,15 @@ impl Process {
     pub fn refer(&self, id: BucketId, is_write: bool) -> Result<impl Drop> {
         let storage = self.storage();
         if !self.allows(id, is_write) {
-            return Err(storage.refusal(id, is_write));
-        } else if is_write && !self.standing.get().takes_writes {
-            return Err(storage.not_master());
+            return Err(storage.records.refusal(id, is_write));
+        } else if is_write && !self.role_state.get().takes_writes {
+            return Err(storage.role.not_master());
         }
         self.add_references(id, is_write, 1);
         Ok(Finally(move || {
-            let is_awaited = self.standing.get().is_draining || !self.allows(id, is_write);
+            let is_awaited = self.role_state.get().is_draining || !self.allows(id, is_write);
             if self.add_references(id, is_write, -1) == 0 && is_awaited {
-                storage.note_buckets(true);
+                storage.records.note_buckets(true);
             }
         }))
     }
@@ -101,7 +103,7 @@ impl Process {
 
     /// It holds its reference while it runs, and may outlive a loss of the role.
     pub async fn write(&self, bucket: BucketId, call: u32) -> Result {
-        self.storage().await_take_over().await;
+        self.storage().role.await_take_over().await;
         let (world, _reference) = (&self.world, self.refer(bucket, true)?);
         let other = world.below(self.edition().config.bucket_count as usize) as BucketId + 1;
         let second =
@@ -130,14 +132,14 @@ impl Process {
         call: u32,
         position: Vclock,
     ) -> Result<Vclock> {
-        if self.storage().is_master() {
-            self.storage().await_session(&position, PATIENCE).await?;
+        if self.storage().role.is_master() {
+            self.storage().sessions.await_session(&position, seconds(PATIENCE)).await?;
         }
         self.write(bucket, call).await.map(|()| self.vclock())
     }
 
     pub async fn session_read(&self, bucket: BucketId, position: Vclock, began_at: Time) -> Result {
-        self.storage().admit_read(bucket, &position, PATIENCE).await?;
+        self.storage().sessions.admit_read(bucket, &position, seconds(PATIENCE)).await?;
         let _reference = self.refer(bucket, false)?;
         self.world.check_session_read(self.id, bucket, began_at);
         self.world.count("session reads");

@@ -6,14 +6,13 @@ use fastrand::Rng;
 use vshard::bucket::BucketId;
 use vshard::bucket::state::Status;
 use vshard::config::Config;
-use vshard::storage::host::Time;
 
 use crate::database::covers;
 use crate::invariants::Invariant;
 use crate::one_blow::TIME_TO_SETTLE;
 use crate::operator::entry;
 use crate::scenario::{MOST_POLLS, MOST_ROWS, cluster};
-use crate::scheduler::{HostId, MS};
+use crate::scheduler::{HostId, MS, Time};
 use crate::world::{Outcome, World, instance_id, replicaset_id, seats};
 
 /// What the runs count once their coincidence has come about.
@@ -57,7 +56,7 @@ pub fn run(seed: u64, is_traced: bool) -> Outcome {
 
 impl World {
     /// The destination's master owns the bucket for seconds, unknown to its replicas, and dies.
-    /// Only the source's `sent` record can then tell the heir that its copy is whole.
+    /// Only the source's `sent` record can then tell the provisional master that its copy is whole.
     async fn unseen_owner(self: &Rc<Self>) -> Option<()> {
         self.begin_transfer();
         self.await_status(Status::Active).await?;
@@ -89,18 +88,18 @@ impl World {
     /// A former master's change reaches a replica that the new master has already heard. Then the
     /// former master leaves the config.
     async fn late_hand_down(self: &Rc<Self>) -> Option<()> {
-        let [heir, witness] = [SOURCE + 1, SOURCE + 2];
+        let [successor, witness] = [SOURCE + 1, SOURCE + 2];
         let (handed_down_at, end) = (self.now() + self.up_to(0.5), self.now() + 2.0);
         self.machines[witness].lagging_until.set(handed_down_at);
-        self.machines[heir].lagging_until.set(end);
+        self.machines[successor].lagging_until.set(end);
         self.storage(SOURCE)?.set_pin(BUCKET, true).await.ok()?;
-        self.promote(heir);
+        self.promote(successor);
         self.sleep(handed_down_at - self.now() + 50.0 * MS).await;
-        self.lose(SOURCE, heir)?;
+        self.lose(SOURCE, successor)?;
         self.sleep(end - self.now() - MS).await;
-        let is_behind = !covers(self.database(heir).vclock, self.database(witness).vclock);
-        if is_behind && self.storage(heir)?.is_caught_up() {
-            let text = format!("host {heir} has authority without what host {witness} has");
+        let is_behind = !covers(self.database(successor).vclock, self.database(witness).vclock);
+        if is_behind && self.storage(successor)?.role.is_caught_up() {
+            let text = format!("host {successor} has authority without what host {witness} has");
             self.violate(Invariant::AuthorityLast, text);
         }
         is_behind.then_some(())
@@ -134,16 +133,16 @@ impl World {
     /// One replicaset gets all the buckets, and a replica that lacks them is promoted. Then the
     /// weights change, and a router bootstraps again.
     async fn second_bootstrap(self: &Rc<Self>) -> Option<()> {
-        let heir = SOURCE + 1;
+        let successor = SOURCE + 1;
         self.reconfigure(|config| entry(config, 1).weight = 0.0);
         self.sleep(100.0 * MS).await;
-        self.machines[heir].lagging_until.set(self.now() + 4.0 + self.up_to(2.0));
+        self.machines[successor].lagging_until.set(self.now() + 4.0 + self.up_to(2.0));
         self.router().bootstrap().await;
-        self.promote(heir);
+        self.promote(successor);
         self.sleep(100.0 * MS).await;
         self.reconfigure(|config| entry(config, 1).weight = 1.0);
         self.sleep(100.0 * MS).await;
-        let is_behind = self.database(heir).tables.records.is_empty();
+        let is_behind = self.database(successor).tables.records.is_empty();
         self.router().bootstrap().await;
         is_behind.then_some(())
     }

@@ -7,9 +7,9 @@ use std::rc::Rc;
 
 use vshard::bucket::BucketId;
 use vshard::bucket::state::Record;
-use vshard::storage::Result;
-use vshard::storage::host::Host;
-use vshard::storage::wait::Wait;
+use vshard::protocol::error::Result;
+use vshard::protocol::wait::Wait;
+use vshard::storage::host::RecordStore;
 
 use crate::network::failure;
 use crate::process::Process;
@@ -171,7 +171,7 @@ impl World {
 
     fn end(&self, host: HostId, open: Open, is_committed: bool) {
         if open.undo.iter().any(|statement| statement.record().is_some()) {
-            self.storage(host).inspect(|storage| storage.note_buckets(is_committed));
+            self.storage(host).inspect(|storage| storage.records.note_buckets(is_committed));
         }
         open.waiters.iter().for_each(|waiter| waiter.keep(is_committed));
     }
@@ -187,7 +187,7 @@ impl Process {
         if is_replicated {
             self.check_replicated_change(id, old, new);
         } else {
-            storage.check_change(id, Some((old, new)), self.references(id))?;
+            storage.records.check_change(id, Some((old, new)), self.references(id))?;
         }
         storage.note_change(id, old, new, is_replicated);
         Ok(())

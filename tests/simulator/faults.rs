@@ -3,13 +3,13 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use Fault::*;
 use vshard::bucket::state::Status;
 use vshard::config::Replicaset;
-use vshard::storage::host::Time;
 
 use crate::elections::QUORUM;
 use crate::operator::entry;
-use crate::scheduler::{HostId, MS, Promise};
+use crate::scheduler::{HostId, MS, Promise, Time};
 use crate::world::{SEATS, World, instance_id, replicaset_id, trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +37,6 @@ pub enum Fault {
     NewRebalancerFlags,
     Pin,
 }
-
-use Fault::*;
 
 pub const ALL: [Fault; 17] = [
     LostConnection,
@@ -156,7 +154,7 @@ impl World {
         let (edition, leader) = (self.newest(), self.leader(r));
         let members = || edition.members[r].iter().copied();
         let victim = self.choose(members().chain([leader; 2]))?;
-        let heir = self.choose(members().filter(|&member| member != victim));
+        let successor = self.choose(members().filter(|&member| member != victim));
         let duration = self.up_to(self.faults.longest);
         let end = self.now() + duration;
         let extend = |until: &Cell<Time>| until.update(|until| until.max(end));
@@ -173,7 +171,7 @@ impl World {
         }
         let fail_over = || {
             if victim == leader && !is_bootstrapping && self.chance(50) {
-                heir.into_iter().for_each(|heir| self.promote(heir));
+                successor.into_iter().for_each(|successor| self.promote(successor));
             }
         };
         match fault {
@@ -209,19 +207,19 @@ impl World {
                 self.cut_off(victim, victim, duration);
                 fail_over();
             }
-            LaggingReplica => extend(&self.machines[heir?].lagging_until),
-            MasterSwitch => self.promote(heir?),
-            Switchover => self.switch_over(r, heir.filter(|_| self.chance(50)))?,
-            InstanceLost => self.lose(victim, heir?)?,
+            LaggingReplica => extend(&self.machines[successor?].lagging_until),
+            MasterSwitch => self.promote(successor?),
+            Switchover => self.switch_over(r, successor.filter(|_| self.chance(50)))?,
+            InstanceLost => self.lose(victim, successor?)?,
             LaggardPromoted | LaggardInherits => {
-                let heir = heir.filter(|_| victim == leader)?;
-                extend(&self.machines[heir].lagging_until);
+                let successor = successor.filter(|_| victim == leader)?;
+                extend(&self.machines[successor].lagging_until);
                 self.after(self.up_to(duration.min(100.0 * MS)), move |world| {
                     let is_unchanged = world.newest().members[r] == edition.members[r];
                     if is_unchanged && fault == LaggardInherits {
-                        world.lose(victim, heir);
+                        world.lose(victim, successor);
                     } else if is_unchanged {
-                        world.promote(heir);
+                        world.promote(successor);
                     }
                 });
             }
@@ -256,7 +254,7 @@ impl World {
         Some(())
     }
 
-    pub fn lose(self: &Rc<Self>, victim: HostId, heir: HostId) -> Option<()> {
+    pub fn lose(self: &Rc<Self>, victim: HostId, successor: HostId) -> Option<()> {
         let r = victim / SEATS;
         let mut survivors = self.newest().members[r].clone();
         survivors.retain(|&host| host != victim);
@@ -265,7 +263,7 @@ impl World {
         self.crash(victim);
         self.note_loss(victim, &survivors);
         if self.leader(r) == victim {
-            self.promote(heir);
+            self.promote(successor);
         }
         self.reconfigure(|config| _ = entry(config, r).instances.remove(&instance_id(victim)));
         Some(())

@@ -4,20 +4,25 @@
 use vshard::bucket::BucketId;
 use vshard::bucket::state::{Record, References, Status};
 use vshard::config::{InstanceId, ReplicasetId};
+use vshard::protocol::error::Result;
+use vshard::protocol::network::{Network, Task};
+use vshard::protocol::time::Instant;
+use vshard::protocol::vclock::Vclock;
+use vshard::protocol::wait::Wait;
+use vshard::protocol::wire::{Found, Index, Rows};
 use vshard::rebalancer::size::{Memory, Size};
-use vshard::storage::bootstrap::StoredPlan;
 use vshard::storage::host::{
-    Candidacy, Change, Chunk, Election, Found, Host, Index, Key, LateRows, Logged, Network, Rows,
-    Space, Standing, Stream, Task, Time, Weighing,
+    Candidacy, Change, Chunk, Election, Key, LateRows, Logged, RecordStore, Replication,
+    RoleControl, RoleState, RowReader, RowWriter, Scales, Space, StoredPlan, Stream, Tasks,
+    Weighing, WriteLog,
 };
-use vshard::storage::wait::Wait;
-use vshard::storage::{Result, Vclock};
 
 use crate::database::{Author, Clock};
 use crate::elections::QUORUM;
 use crate::network::failure;
 use crate::process::Process;
 use crate::rows::{CHUNK_ROWS, FILE_ENTRIES, Log, Reader, SPACE, chunk};
+use crate::scheduler::Time;
 use crate::tables::{Row, Statement, Tables, decode, encode};
 use crate::world::{SEATS, instance_id, number, trace};
 
@@ -43,14 +48,7 @@ impl Process {
     }
 }
 
-impl Host for Process {
-    type Reader = Reader;
-    type Eraser = BucketId;
-    type Log = Log;
-
-    const SMALL_ROWS: u64 = 3;
-    const MOST_CHANGED_KEYS: usize = 24;
-
+impl Tasks for Process {
     fn spawn(&self, _: &'static str, task: Task) {
         if self.is_alive.get() {
             self.world.scheduler.spawn_at(self.id, self.now(), task);
@@ -60,84 +58,12 @@ impl Host for Process {
     fn may_wait(&self) -> bool {
         true
     }
+}
 
-    fn publish(&self, standing: Standing) {
-        let old = self.standing.replace(standing);
-        if (old.says_master, old.is_taking_over) != (standing.says_master, standing.is_taking_over)
-        {
-            trace!(self.world, "host {} is now {standing:?}", self.id);
-            self.world.announce(self.id, false);
-            if old.is_taking_over && standing.says_master && self.is_alive.get() {
-                self.world.check_take_over(self.id);
-            }
-        }
-    }
+impl RowReader for Process {
+    type Reader = Reader;
 
-    fn withhold(&self, ids: &[BucketId]) {
-        self.withheld.replace(ids.to_vec());
-    }
-
-    fn fence(&self, ids: &[BucketId]) {
-        self.fenced.replace(ids.to_vec());
-    }
-
-    fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
-        self.master(number(replicaset.as_str())).map(instance_id)
-    }
-
-    fn is_anonymous(&self, _: &InstanceId) -> bool {
-        false
-    }
-
-    fn is_down(&self, instance: &InstanceId) -> bool {
-        self.has_lost(number(instance.as_str()))
-    }
-
-    fn record(&self, id: BucketId) -> Option<Record> {
-        self.look(|tables| tables.records.get(&id).cloned())
-    }
-
-    fn is_pending(&self, id: Option<BucketId>) -> bool {
-        self.world.database(self.id).replaced().any(|(other, _)| id.is_none_or(|id| id == other))
-    }
-
-    fn list(&self, status: Status, most: usize) -> Vec<BucketId> {
-        self.look(|tables| tables.list(status).take(most).collect())
-    }
-
-    fn count(&self, status: Option<Status>) -> u32 {
-        self.look(|tables| status.map_or(tables.records.len() as u32, |s| tables.count(s)))
-    }
-
-    fn references(&self, id: BucketId) -> References {
-        self.references.borrow().get(&id).copied().unwrap_or_default()
-    }
-
-    fn has_write_references(&self) -> bool {
-        self.references.borrow().values().any(|references| references.writes > 0)
-    }
-
-    fn stored_plan(&self) -> Option<StoredPlan> {
-        self.look(|tables| tables.plan.clone())
-    }
-
-    async fn commit(&self, changes: Vec<Change>) -> Result {
-        let statement = |change| match change {
-            Change::Insert { id, record } => Statement::InsertRecord(id, record),
-            Change::Replace { id, record } => Statement::SetRecord(id, Some(record)),
-            Change::Delete { id } => Statement::SetRecord(id, None),
-            Change::Plan { stored } => Statement::SetPlan(stored),
-        };
-        if !self.storage().is_caught_up() && !self.world.faults.is_bootstrapping.get() {
-            self.world.count("changes by an heir");
-            self.world.groups[self.replicaset()].has_had_heir.set(true);
-        }
-        self.transact(changes.into_iter().map(statement).collect(), Author::Protocol).await
-    }
-
-    async fn ensure_schema(&self) -> Result {
-        self.deliver(()).await
-    }
+    const SMALL_ROWS: u64 = 3;
 
     fn spaces(&self) -> Vec<Space> {
         let hides_writes = self.world.faults.hides_writes;
@@ -148,13 +74,8 @@ impl Host for Process {
         Ok(())
     }
 
-    async fn size(&self, ids: &[BucketId], _: u64) -> Result<Vec<u64>> {
-        let size = |&id: &BucketId| self.look(|tables| tables.rows_of(id).count() as u64);
-        self.deliver(ids.iter().map(size).collect()).await
-    }
-
     async fn open_rows(&self, ids: &[BucketId], _: Option<&[String]>) -> Result<Reader> {
-        let is_copy = self.storage().is_busy(ids[0]);
+        let is_copy = self.storage().records.is_busy(ids[0]);
         if is_copy
             && self.storage().condition().large_transfers.iter().any(|t| t.bucket == ids[0])
             && self.allows(ids[0], true)
@@ -181,6 +102,22 @@ impl Host for Process {
         self.world.count("reads of changed keys");
         self.deliver(()).await.map(|()| self.find(ids, keys))
     }
+
+    fn takes_single_rows(&self) -> bool {
+        true
+    }
+
+    fn schema_mark(&self) -> u64 {
+        0
+    }
+
+    fn keys_of(&self, _: &str, rows: &Rows) -> Result<Vec<Key>> {
+        Ok(decode(rows).map(|row: Row| encode(&[[row.key]]).into_vec()).collect())
+    }
+}
+
+impl RowWriter for Process {
+    type Eraser = BucketId;
 
     async fn store_rows(
         &self,
@@ -226,22 +163,16 @@ impl Host for Process {
         }
         self.deliver(()).await
     }
+}
 
-    fn takes_single_rows(&self) -> bool {
-        true
-    }
+impl WriteLog for Process {
+    type Log = Log;
+
+    const MOST_CHANGED_KEYS: usize = 24;
 
     /// A transaction here is on its way to the log from its first statement on.
     fn has_open_transactions(&self) -> bool {
         false
-    }
-
-    fn schema_mark(&self) -> u64 {
-        0
-    }
-
-    fn keys_of(&self, _: &str, rows: &Rows) -> Result<Vec<Key>> {
-        Ok(decode(rows).map(|row: Row| encode(&[[row.key]]).into_vec()).collect())
     }
 
     fn log_position(&self) -> u64 {
@@ -269,6 +200,127 @@ impl Host for Process {
     async fn await_commits(&self) -> Result {
         self.await_open_transactions().await
     }
+}
+
+impl RoleControl for Process {
+    fn publish(&self, role_state: RoleState) {
+        let old = self.role_state.replace(role_state);
+        if (old.says_master, old.is_taking_over)
+            != (role_state.says_master, role_state.is_taking_over)
+        {
+            trace!(self.world, "host {} is now {role_state:?}", self.id);
+            self.world.announce(self.id, false);
+            if old.is_taking_over && role_state.says_master && self.is_alive.get() {
+                self.world.check_take_over(self.id);
+            }
+        }
+    }
+
+    fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
+        self.master(number(replicaset.as_str())).map(instance_id)
+    }
+
+    fn term(&self) -> Option<u64> {
+        self.world.has_elections(self.id).then(|| self.world.database(self.id).term)
+    }
+
+    fn election(&self) -> Option<Election> {
+        let term = self.term().filter(|_| self.world.machines[self.id].is_leader.get())?;
+        Some(Election { term, quorum: QUORUM })
+    }
+
+    async fn set_read_only(&self, is_read_only: bool) -> Result {
+        self.world.set_read_only(self.id, is_read_only);
+        self.deliver(()).await?;
+        self.follow_role();
+        Ok(())
+    }
+
+    async fn promote(&self) -> Result {
+        let (world, deadline) = (&self.world, self.after(ELECTION_TIME));
+        let was_read_only = world.machines[self.id].is_read_only.get();
+        world.set_read_only(self.id, false);
+        while world.has_elections(self.id) && world.elect(self.id).is_none() {
+            if self.now() >= deadline {
+                world.set_read_only(self.id, was_read_only);
+                return Err(failure("it has not won the election"));
+            }
+            self.progress(Instant::at(deadline)).await;
+        }
+        world.groups[self.replicaset()].leader.set(self.id);
+        world.check_promotion(self.id);
+        self.deliver(()).await?;
+        self.follow_role();
+        if world.is_writable(self.id) { Ok(()) } else { Err(failure("it stays read-only")) }
+    }
+
+    fn candidacy(&self) -> Candidacy {
+        match self.election() {
+            Some(_) => Candidacy::Leader,
+            None if self.world.has_elections(self.id) => Candidacy::Follower,
+            None => Candidacy::Off,
+        }
+    }
+
+    async fn is_appointed(&self) -> Result<bool> {
+        Err(failure("there is no cluster config"))
+    }
+}
+
+impl RecordStore for Process {
+    fn withhold(&self, ids: &[BucketId]) {
+        self.withheld.replace(ids.to_vec());
+    }
+
+    fn fence(&self, ids: &[BucketId]) {
+        self.fenced.replace(ids.to_vec());
+    }
+
+    fn record(&self, id: BucketId) -> Option<Record> {
+        self.look(|tables| tables.records.get(&id).cloned())
+    }
+
+    fn is_pending(&self, id: Option<BucketId>) -> bool {
+        self.world.database(self.id).replaced().any(|(other, _)| id.is_none_or(|id| id == other))
+    }
+
+    fn list(&self, status: Status, most: usize) -> Vec<BucketId> {
+        self.look(|tables| tables.list(status).take(most).collect())
+    }
+
+    fn count(&self, status: Option<Status>) -> u32 {
+        self.look(|tables| status.map_or(tables.records.len() as u32, |s| tables.count(s)))
+    }
+
+    fn references(&self, id: BucketId) -> References {
+        self.references.borrow().get(&id).copied().unwrap_or_default()
+    }
+
+    fn has_write_references(&self) -> bool {
+        self.references.borrow().values().any(|references| references.writes > 0)
+    }
+
+    fn stored_plan(&self) -> Option<StoredPlan> {
+        self.look(|tables| tables.plan.clone())
+    }
+
+    async fn commit(&self, changes: Vec<Change>) -> Result {
+        let statement = |change| match change {
+            Change::Insert { id, record } => Statement::InsertRecord(id, record),
+            Change::Replace { id, record } => Statement::SetRecord(id, Some(record)),
+            Change::Delete { id } => Statement::SetRecord(id, None),
+            Change::Plan { stored } => Statement::SetPlan(stored),
+        };
+        if !self.storage().role.is_caught_up() && !self.world.faults.is_bootstrapping.get() {
+            self.world.count("changes by a provisional master");
+            self.world.groups[self.replicaset()].has_had_provisional_master.set(true);
+        }
+        self.transact(changes.into_iter().map(statement).collect(), Author::Protocol).await
+    }
+
+    async fn ensure_schema(&self) -> Result {
+        self.deliver(()).await
+    }
 
     fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {
         self.look(|tables| {
@@ -276,14 +328,15 @@ impl Host for Process {
             served.map(|(id, _)| *id).take(most).collect()
         })
     }
+}
 
-    async fn weigh(&self, ids: &[BucketId], _: Weighing) -> Result<Vec<Size>> {
-        let size = |rows| Size { rows, bytes: rows * ROW_BYTES, memory: rows * ROW_BYTES };
-        Ok(self.size(ids, u64::MAX).await?.into_iter().map(size).collect())
+impl Replication for Process {
+    fn is_anonymous(&self, _: &InstanceId) -> bool {
+        false
     }
 
-    fn memory(&self) -> Memory {
-        Memory { used: self.look(|tables| tables.rows.len() as u64) * ROW_BYTES, limit: 1 << 30 }
+    fn is_down(&self, instance: &InstanceId) -> bool {
+        self.has_lost(number(instance.as_str()))
     }
 
     fn number(&self) -> u32 {
@@ -315,8 +368,8 @@ impl Host for Process {
         if is_heard { Stream::Flowing } else { Stream::Absent }
     }
 
-    async fn progress(&self, deadline: Time) {
-        self.by(deadline, self.progress.next()).await;
+    async fn progress(&self, deadline: Instant) {
+        self.by(deadline.as_secs(), self.progress.next()).await;
     }
 
     fn is_following(&self, number: u32) -> bool {
@@ -328,50 +381,20 @@ impl Host for Process {
         let is_heard = world.is_streaming(self.id, peer) && world.is_in_reach(self.id, peer);
         vec![is_heard.then(|| vclock(world.database(peer).vclock))]
     }
+}
 
-    fn term(&self) -> Option<u64> {
-        self.world.has_elections(self.id).then(|| self.world.database(self.id).term)
+impl Scales for Process {
+    async fn size(&self, ids: &[BucketId], _: u64) -> Result<Vec<u64>> {
+        let size = |&id: &BucketId| self.look(|tables| tables.rows_of(id).count() as u64);
+        self.deliver(ids.iter().map(size).collect()).await
     }
 
-    fn election(&self) -> Option<Election> {
-        let term = self.term().filter(|_| self.world.machines[self.id].is_leader.get())?;
-        Some(Election { term, quorum: QUORUM })
+    async fn weigh(&self, ids: &[BucketId], _: Weighing) -> Result<Vec<Size>> {
+        let size = |rows| Size { rows, bytes: rows * ROW_BYTES, memory: rows * ROW_BYTES };
+        Ok(self.size(ids, u64::MAX).await?.into_iter().map(size).collect())
     }
 
-    async fn set_read_only(&self, is_read_only: bool) -> Result {
-        self.world.set_read_only(self.id, is_read_only);
-        self.deliver(()).await?;
-        self.follow_role();
-        Ok(())
-    }
-
-    async fn promote(&self) -> Result {
-        let (world, deadline) = (&self.world, self.after(ELECTION_TIME));
-        let was_read_only = world.machines[self.id].is_read_only.get();
-        world.set_read_only(self.id, false);
-        while world.has_elections(self.id) && world.elect(self.id).is_none() {
-            if self.now() >= deadline {
-                world.set_read_only(self.id, was_read_only);
-                return Err(failure("it has not won the election"));
-            }
-            self.progress(deadline).await;
-        }
-        world.groups[self.replicaset()].leader.set(self.id);
-        world.check_promotion(self.id);
-        self.deliver(()).await?;
-        self.follow_role();
-        if world.is_writable(self.id) { Ok(()) } else { Err(failure("it stays read-only")) }
-    }
-
-    fn candidacy(&self) -> Candidacy {
-        match self.election() {
-            Some(_) => Candidacy::Leader,
-            None if self.world.has_elections(self.id) => Candidacy::Follower,
-            None => Candidacy::Off,
-        }
-    }
-
-    async fn is_appointed(&self) -> Result<bool> {
-        Err(failure("there is no cluster config"))
+    fn memory(&self) -> Memory {
+        Memory { used: self.look(|tables| tables.rows.len() as u64) * ROW_BYTES, limit: 1 << 30 }
     }
 }

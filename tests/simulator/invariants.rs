@@ -4,11 +4,11 @@ use vshard::bucket::BucketId;
 use vshard::bucket::state::{Record, References, Status, check_change};
 use vshard::rebalancer::balance::{Load, Loads};
 use vshard::rebalancer::plan::plan;
-use vshard::storage::host::{Host, Time};
+use vshard::storage::host::RecordStore;
 
 use crate::database::covers;
 use crate::process::Process;
-use crate::scheduler::HostId;
+use crate::scheduler::{HostId, Time};
 use crate::tables::Row;
 use crate::world::{SEATS, World, replicaset_id, seats, trace};
 
@@ -16,7 +16,7 @@ use crate::world::{SEATS, World, replicaset_id, seats, trace};
 pub enum Invariant {
     /// No two replicasets have a bucket writable, on any instance that may become master.
     OneOwner,
-    /// Every change of `_bucket` is one that upstream's replicas accept, until an heir makes one.
+    /// Every change of `_bucket` is one that upstream's replicas accept, until a provisional master makes one.
     AcceptedChanges,
     /// No replica meets a duplicate key. Users' own writes are chosen so that they cause none.
     ReplicationFlows,
@@ -81,7 +81,7 @@ impl Process {
             writes: if group.has_elections { 0 } else { all.writes },
         };
         if let Err(error) = check_change(old, new, references)
-            && !group.has_had_heir.get()
+            && !group.has_had_provisional_master.get()
         {
             let text = format!("host {} refuses a change of bucket {id}: {error}", self.id);
             self.world.violate(Invariant::AcceptedChanges, text);

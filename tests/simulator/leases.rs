@@ -5,15 +5,16 @@ use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
 use vshard::config::{InstanceId, ReplicasetId};
+use vshard::protocol::error::Error;
+use vshard::protocol::network::Network;
+use vshard::protocol::switchover::WRITER_SILENCE;
+use vshard::protocol::time::Instant;
+use vshard::protocol::wait::Wait;
 use vshard::router::switchover::{LEASE_TIME, Lease, Masters, Writes, keep_lease};
-use vshard::storage::host::{Network, Time};
-use vshard::storage::switchover::WRITER_SILENCE;
-use vshard::storage::wait::Wait;
-use vshard::storage::{Error, Field};
 
 use crate::network::Socket;
 use crate::process::Process;
-use crate::scheduler::MS;
+use crate::scheduler::{MS, Time};
 use crate::world::{instance_id, number};
 
 const CALL_TIMEOUT: Time = 0.5;
@@ -42,15 +43,17 @@ struct Grant {
 impl Lease for Grant {
     fn is_revoked(&self) -> bool {
         // Renewals at rest would only make a run dearer.
-        self.is_revoked.get() || self.router.now() > self.used_at.get() + WRITER_SILENCE
+        self.is_revoked.get()
+            || self.router.now() > self.used_at.get() + WRITER_SILENCE.as_secs_f64()
     }
 
-    fn used_at(&self) -> Time {
-        self.used_at.get()
+    fn used_at(&self) -> Instant {
+        Instant::at(self.used_at.get())
     }
 
-    fn extend(&self, until: Time) {
-        self.is_stretched.set(until >= self.router.after(LEASE_TIME));
+    fn extend(&self, until: Instant) {
+        let until = until.as_secs();
+        self.is_stretched.set(until >= self.router.after(LEASE_TIME.as_secs_f64()));
         self.valid_until.set(until);
         self.writer.heard_of.set(0);
         self.router.news.announce();
@@ -90,8 +93,8 @@ impl Masters for Process {
     }
 
     fn master_named_in(&self, error: &Error) -> Option<InstanceId> {
-        match error.0.fields.get(1)? {
-            Field::Text(id) => Some(id.as_str().into()),
+        match error.cause() {
+            Error::SwitchoverFailed { master, .. } => master.clone(),
             _ => None,
         }
     }
@@ -126,12 +129,16 @@ impl Process {
         let socket = self.socket(r, None, deadline).await.ok()?;
         let grant = self.lease(&socket);
         let is_decided = || grant.is_revoked.get() || self.now() < grant.valid_until.get();
-        (self.until(&self.news, deadline, is_decided).await && !grant.is_revoked.get())
-            .then_some(())?;
+        (self.until(&self.news, Instant::at(deadline), is_decided).await
+            && !grant.is_revoked.get())
+        .then_some(())?;
 
         let (writer, entry, link) = (socket.writer(), Rc::new(Cell::new(false)), socket.clone());
-        let margin =
-            if grant.is_stretched.get() { -LEASE_TIME } else { WRITER_SILENCE - LEASE_TIME };
+        let margin = if grant.is_stretched.get() {
+            -LEASE_TIME.as_secs_f64()
+        } else {
+            (WRITER_SILENCE - LEASE_TIME).as_secs_f64()
+        };
         let (safe_until, length) = (grant.valid_until.get() + margin, self.world.up_to(50.0 * MS));
         writer.running.borrow_mut().push(entry.clone());
         let call = socket.call(async move |storage, _| {

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 
 use vshard::bucket::state::Status;
 use vshard::router::token::Token;
-use vshard::storage::host::Time;
 
 use crate::database::Entry;
 use crate::invariants::Invariant;
-use crate::scheduler::HostId;
+use crate::scheduler::{HostId, Time};
 use crate::tables::{Key, Row, Statement};
 use crate::world::{SEATS, World, seats, trace};
 

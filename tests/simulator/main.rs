@@ -9,6 +9,7 @@ mod batch;
 mod calls;
 mod coincidences;
 mod database;
+mod dispatch;
 mod elections;
 mod faults;
 mod host;
@@ -47,7 +48,7 @@ const DEEDS: &[&str] = &[
     "bootstraps",
     "buckets moved",
     "buckets taken back",
-    "changes by an heir",
+    "changes by a provisional master",
     "direct writes",
     "elections",
     "jobs' writes at a destination",

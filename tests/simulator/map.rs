@@ -3,16 +3,19 @@
 use std::rc::Rc;
 
 use vshard::bucket::BucketId;
+use vshard::protocol::network::Network;
+use vshard::protocol::time::Instant;
+use vshard::protocol::wait::Wait;
+use vshard::protocol::wire::ReferenceId;
 use vshard::router::map::{Function, References, Request, RunError, Start, Target, map_reduce};
 use vshard::router::{Cluster, Failed, Mode};
 use vshard::routing::retry::Failure;
-use vshard::storage::host::{Network, Time};
-use vshard::storage::turns::ReferenceId;
-use vshard::storage::wait::Wait;
+use vshard::storage::reads::turns::Turns;
 
 use crate::network::Socket;
 use crate::process::{Process, Storage};
 use crate::router::{CALL_TIMEOUT, failure_of};
+use crate::scheduler::Time;
 use crate::tables::Row;
 use crate::world::trace;
 
@@ -32,10 +35,10 @@ impl Function<Socket> for Scan<'_> {
         let send = |target: &Target<Socket>| {
             let id = ReferenceId::Number(references.id);
             target.peer.link.call(async move |storage: Rc<Storage>, session| {
-                let begin = if is_shared { Storage::join_map } else { Storage::begin_map };
-                let mark = begin(&storage, session, &id)?;
+                let begin = if is_shared { Turns::join_map } else { Turns::begin_map };
+                let mark = begin(&storage.turns, session, &id)?;
                 let rows = storage.host.scan().await;
-                storage.end_map(mark).map(|()| rows)
+                storage.turns.end_map(mark).map(|()| rows)
             })
         };
         let (parts, mut rows) = (references.targets.iter().map(send).collect::<Vec<_>>(), vec![]);
@@ -63,15 +66,15 @@ impl Process {
     /// `map_callrw`, or `map_callro` on any instances. Returns whether it succeeded.
     pub async fn map_call(&self, is_read: bool, buckets: Option<Vec<BucketId>>) -> bool {
         let mode = Mode { is_write: !is_read, ..Mode::default() };
-        let request = Request { mode, buckets, deadline: self.after(CALL_TIMEOUT) };
+        let request = Request { mode, buckets, deadline: Instant::at(self.after(CALL_TIMEOUT)) };
         let (buckets, deadline) = (request.buckets.as_deref(), request.deadline);
         let start = match buckets {
             None if self.world.faults.are_on.get() => {
-                self.sharing.start(mode, self.now(), deadline)
+                self.sharing.start(mode, Instant::at(self.now()), deadline)
             }
             _ => Start::Alone,
         };
-        let scan = Scan { router: self, deadline };
+        let scan = Scan { router: self, deadline: deadline.as_secs() };
         let Ok(rows) = map_reduce(self, &self.sharing, &request, &scan, start).await else {
             return false;
         };

@@ -10,14 +10,15 @@ use std::task::{Poll, Waker};
 
 use futures_util::future::select;
 use vshard::config::{InstanceId, ReplicasetId};
-use vshard::storage::host::{Kind, Level, Link, Network, Session, Time};
-use vshard::storage::wait::{Signal, Wait};
-use vshard::storage::wire::{Command, TransferRows};
-use vshard::storage::{Code, Error, Origin, Result};
+use vshard::protocol::error::{Code, Error, Origin, Result};
+use vshard::protocol::network::{Kind, Level, Link, Network, Session};
+use vshard::protocol::time::Instant;
+use vshard::protocol::wait::{Signal, Wait};
+use vshard::protocol::wire::{Command, TransferRows};
 
 use crate::leases::Writer;
 use crate::process::{Memory, Process, Storage};
-use crate::scheduler::{HostId, TICK};
+use crate::scheduler::{HostId, TICK, Time};
 use crate::world::{SEATS, World, instance_id, number, trace};
 
 /// The way between two hosts.
@@ -69,7 +70,7 @@ pub struct Socket {
 
 /// An error of Tarantool's or of the connection's.
 pub fn failure(reason: &str) -> Error {
-    Error::new(Code::Other, Vec::new()).because(reason)
+    Error::Host { code: Code::Other, bucket_id: None, original: Rc::new(reason.to_owned()) }
 }
 
 impl World {
@@ -237,7 +238,7 @@ impl Link for Socket {
             if is_step {
                 world.tempt_fate(to);
             }
-            let answer = command.serve(&storage, session).await;
+            let answer = crate::dispatch::serve(storage.clone(), command, session).await;
             let shown = || answer.as_ref().map_err(|error| storage.host.describe(error));
             trace!(world, "  host {to} answers host {from}'s {}: {:?}", C::NAME, shown());
             if is_step && world.misfortune(world.faults.lost_answer_percent) {
@@ -286,7 +287,7 @@ impl Process {
         loop {
             let edition = self.edition();
             if edition.members[r].is_empty() {
-                return Err(Error::new(Code::NoSuchReplicaset, Vec::new()));
+                return Err(Error::NoSuchReplicaset { replicaset: crate::world::replicaset_id(r) });
             } else if host.is_some_and(|host| !edition.members[r].contains(&host)) {
                 return Err(Error::plain("the config has no such instance"));
             }
@@ -296,7 +297,10 @@ impl Process {
             {
                 return Ok(Socket { world: world.clone(), connection });
             } else if self.now() >= deadline {
-                return Err(Error::new(Code::UnreachableReplica, Vec::new()));
+                return Err(Error::UnreachableReplica {
+                    replica: String::new(),
+                    reason: String::new(),
+                });
             }
             if let Some(target) = target.filter(|&target| world.is_in_reach(self.id, target)) {
                 self.sleep(world.delay()).await;
@@ -309,25 +313,44 @@ impl Process {
     }
 }
 
-impl Network for Process {
-    type Link = Socket;
-
-    fn now(&self) -> Time {
+/// The model counts in plain seconds, so these stand in front of the protocols' methods.
+impl Process {
+    pub fn now(&self) -> Time {
         self.world.now()
     }
 
-    async fn sleep_until(&self, time: Time) {
-        self.world.scheduler.sleep_until(time).await;
+    pub fn after(&self, length: Time) -> Time {
+        self.now() + length.max(0.0)
+    }
+
+    pub async fn sleep(&self, length: Time) {
+        self.world.scheduler.sleep_until(self.after(length)).await;
+    }
+
+    pub async fn by<T>(&self, deadline: Time, work: impl Future<Output = T>) -> Option<T> {
+        Wait::by(self, Instant::at(deadline), work).await
+    }
+}
+
+impl Network for Process {
+    type Link = Socket;
+
+    fn now(&self) -> Instant {
+        Instant::at(self.world.now())
+    }
+
+    async fn sleep_until(&self, time: Instant) {
+        self.world.scheduler.sleep_until(time.as_secs()).await;
     }
 
     async fn connect(
         &self,
         replicaset: &ReplicasetId,
         instance: Option<&InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Socket> {
         let host = instance.map(|id| number(id.as_str()));
-        self.socket(number(replicaset.as_str()), host, deadline).await
+        self.socket(number(replicaset.as_str()), host, deadline.as_secs()).await
     }
 
     fn recheck(&self, replicaset: &ReplicasetId) {
@@ -339,8 +362,10 @@ impl Network for Process {
         if !self.world.is_traced {
             return String::new();
         }
-        let reason = error.0.reason.as_deref().unwrap_or_default();
-        format!("{:?} {:?} {reason}", error.code(), error.0.fields).replace('"', "'")
+        match error.cause() {
+            Error::Host { original, .. } => original.downcast_ref().cloned().unwrap_or_default(),
+            error => format!("{error:?}").replace('"', "'"),
+        }
     }
 
     fn log(&self, _: Level, format: &'static str, subjects: &[&dyn Display]) {

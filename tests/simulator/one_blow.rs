@@ -4,16 +4,17 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use Kind::*;
 use fastrand::Rng;
 use vshard::bucket::BucketId;
 use vshard::bucket::state::Status;
-use vshard::storage::host::{Host, Time};
-use vshard::storage::wait::Wait;
+use vshard::protocol::wait::Wait;
+use vshard::storage::host::{RecordStore, RoleControl, Tasks};
 
 use crate::faults::Faults;
 use crate::invariants::Invariant;
 use crate::scenario::{MOST_POLLS, MOST_ROWS, pick, shape};
-use crate::scheduler::MS;
+use crate::scheduler::{MS, Time};
 use crate::world::{Outcome, World, replicaset_id, trace};
 
 /// Counted by a run whose transfer had ended before the step.
@@ -45,8 +46,6 @@ pub enum Kind {
     SwitchToOldConfig,
     Switchover,
 }
-
-use Kind::*;
 
 pub const KINDS: [Kind; 11] = [
     Death,

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use vshard::bucket::state::{Record, Status};
 use vshard::config::{Config, MasterMode, Replicaset};
+use vshard::protocol::time::seconds;
 use vshard::rebalancer::balance::initial_counts;
 use vshard::router::switchover::switch_over;
 
@@ -118,7 +119,7 @@ impl World {
         let master = self.process(self.leader(r))?;
         self.newest().fixed_masters[r].is_none().then_some(())?;
         self.groups[r].has_had_switchover.set(true);
-        let timeout = self.choose([0.05, 0.5, 5.0])?;
+        let timeout = seconds(self.choose([0.05, 0.5, 5.0])?);
         if self.chance(50) {
             self.router().start_task(async move |router| router.call_direct_writes(r).await);
         }
@@ -133,7 +134,7 @@ impl World {
         }
         master.start_task(async move |master| {
             let _command = master.command();
-            if master.storage().switch_over(to.map(instance_id), timeout).await.is_ok() {
+            if master.storage().switchover.switch_over(to.map(instance_id), timeout).await.is_ok() {
                 master.world.count("switchovers");
             }
         });

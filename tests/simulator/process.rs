@@ -7,13 +7,14 @@ use std::rc::Rc;
 
 use vshard::bucket::BucketId;
 use vshard::bucket::state::References;
+use vshard::protocol::time::seconds;
+use vshard::protocol::wait::{Finally, Signal};
 use vshard::router::map::Sharing;
-use vshard::storage::Place;
-use vshard::storage::host::{Standing, Time};
-use vshard::storage::wait::{Finally, Signal};
+use vshard::storage::context::place::Place;
+use vshard::storage::host::RoleState;
 
 use crate::network::{Connection, Socket};
-use crate::scheduler::{HostId, MS};
+use crate::scheduler::{HostId, MS, Time};
 use crate::search::Watch;
 use crate::world::{Edition, SEATS, World, instance_id, trace};
 
@@ -36,7 +37,7 @@ pub struct Memory {
     /// A router's guess at each bucket's replicaset.
     pub routes: RefCell<BTreeMap<BucketId, usize>>,
     pub sharing: Rc<Sharing<Socket>>,
-    pub standing: Cell<Standing>,
+    pub role_state: Cell<RoleState>,
     pub fenced: RefCell<Vec<BucketId>>,
     pub withheld: RefCell<Vec<BucketId>>,
     pub references: RefCell<BTreeMap<BucketId, References>>,
@@ -74,7 +75,7 @@ impl World {
             news: Signal::default(),
             routes: RefCell::default(),
             sharing: Rc::default(),
-            standing: Cell::default(),
+            role_state: Cell::default(),
             fenced: RefCell::default(),
             withheld: RefCell::default(),
             references: RefCell::default(),
@@ -191,14 +192,18 @@ impl Process {
         while self.edition().serial < file().serial {
             let edition = file();
             if let Some(storage) = self.world.storage(self.id)
-                && storage.is_master()
+                && storage.role.is_master()
                 && edition.fixed_masters[self.replicaset()].is_some_and(|next| next != self.id)
                 && !self.world.faults.replicas_stay_writable
             {
                 trace!(self.world, "host {} resigns", self.id);
                 self.world.count("resignations");
-                storage.resign(edition.config.sync_timeout).await.expect("box.cfg does not fail");
-                storage.end_resignation();
+                storage
+                    .resignation
+                    .resign(seconds(edition.config.sync_timeout))
+                    .await
+                    .expect("box.cfg does not fail");
+                storage.resignation.end_resignation();
             }
             trace!(self.world, "host {} takes edition {}", self.id, edition.serial);
             self.adopt(edition);
@@ -231,7 +236,7 @@ impl Process {
         let (world, storage) = (&self.world, self.storage());
         let fixed = self.edition().fixed_masters[self.replicaset()];
         let is_master = fixed.map_or(world.is_writable(self.id), |m| m == self.id);
-        if is_master == storage.is_master() {
+        if is_master == storage.role.is_master() {
             return;
         }
         trace!(world, "host {} is master: {is_master}", self.id);

@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use vshard::storage::host::Network;
+use vshard::protocol::network::Network;
 
 use crate::database::{Body, Clock, Entry, covers};
 use crate::invariants::Invariant;

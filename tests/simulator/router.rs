@@ -6,16 +6,19 @@ use std::rc::Rc;
 
 use vshard::bucket::BucketId;
 use vshard::config::{InstanceId, ReplicasetId};
+use vshard::protocol::error::{Code, Error, Origin, Result};
+use vshard::protocol::network::{Network, Task};
+use vshard::protocol::time::{Instant, seconds};
+use vshard::protocol::vclock::Vclock;
+use vshard::protocol::wait::Wait;
+use vshard::router::bootstrap::bootstrap;
 use vshard::router::{Cluster, Mode, Peer};
 use vshard::routing::retry::{Attempt, Failure, Next, decide};
-use vshard::storage::bootstrap::bootstrap;
-use vshard::storage::host::{Host, Network, Task, Time};
-use vshard::storage::wait::Wait;
-use vshard::storage::{Code, Error, Origin, Result, Vclock};
+use vshard::storage::host::{RecordStore, Tasks};
 
 use crate::network::Socket;
 use crate::process::{Process, Storage};
-use crate::scheduler::{HostId, MS};
+use crate::scheduler::{HostId, MS, Time};
 use crate::world::{SEATS, instance_id, number, replicaset_id};
 
 pub const CALL_TIMEOUT: Time = 0.5;
@@ -146,7 +149,7 @@ impl Process {
     /// Calls `bootstrap` until the cluster has its buckets.
     pub async fn bootstrap(&self) {
         loop {
-            match bootstrap(self, &self.edition().config, CALL_TIMEOUT, None).await {
+            match bootstrap(self, &self.edition().config, seconds(CALL_TIMEOUT), None).await {
                 Ok(_) => return self.world.count("bootstraps"),
                 Err(error) if error.code() == Code::NonEmpty && error.origin() == Origin::Here => {
                     return;
@@ -165,7 +168,7 @@ impl Cluster for Process {
     }
 
     fn spawn(&self, name: &'static str, task: Task) {
-        Host::spawn(self, name, task);
+        Tasks::spawn(self, name, task);
     }
 
     fn bucket_count(&self) -> u32 {
@@ -182,9 +185,9 @@ impl Cluster for Process {
         replicaset: &ReplicasetId,
         mode: Mode,
         tried: &mut Vec<InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Peer<Socket>> {
-        let r = number(replicaset.as_str());
+        let (r, deadline) = (number(replicaset.as_str()), deadline.as_secs());
         let link = loop {
             let members = self.edition().members[r].clone();
             if mode.is_write || members.is_empty() {
@@ -208,8 +211,8 @@ impl Cluster for Process {
         Ok(Peer { link, is_replica, is_auto, is_ours: true })
     }
 
-    async fn await_news(&self, _: &ReplicasetId, until: Time) {
-        self.by(until, self.news.next()).await;
+    async fn await_news(&self, _: &ReplicasetId, until: Instant) {
+        self.by(until.as_secs(), self.news.next()).await;
     }
 
     fn note_timeout(&self, _: &Socket) {}
@@ -218,7 +221,7 @@ impl Cluster for Process {
         &self,
         buckets: &[BucketId],
         _: bool,
-        _: Time,
+        _: Instant,
     ) -> Result<BTreeMap<ReplicasetId, Vec<BucketId>>> {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for &bucket in buckets {

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use vshard::bucket::BucketId;
-use vshard::storage::Result;
-use vshard::storage::host::{Chunk, Found, Index, Keys, Logged, Rows};
+use vshard::protocol::error::Result;
+use vshard::protocol::wire::{Found, Index, Rows};
+use vshard::storage::host::{Chunk, Keys, Logged};
 
 use crate::database::Author;
 use crate::network::failure;

@@ -9,9 +9,9 @@ use fastrand::Rng;
 use vshard::rebalancer::balance::{Load, Loads};
 use vshard::rebalancer::plan::plan;
 use vshard::rebalancer::select::{Masters, deciding_replicasets, select};
-use vshard::storage::host::Time;
 
 use crate::scenario::cluster;
+use crate::scheduler::Time;
 use crate::world::{World, replicaset_id};
 
 /// Two rounds of an idle rebalancer.

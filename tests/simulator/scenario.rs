@@ -9,7 +9,6 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use vshard::bucket::BucketId;
 use vshard::config::{Config, MasterMode};
-use vshard::storage::host::Time;
 
 use crate::common::config;
 use crate::database::covers;
@@ -18,7 +17,7 @@ use crate::invariants::Invariant;
 use crate::one_blow::{self, Blow};
 use crate::operator::entry;
 use crate::process::Process;
-use crate::scheduler::{HostId, MS};
+use crate::scheduler::{HostId, MS, Time};
 use crate::world::{Outcome, SEATS, World, instance_id, number, replicaset_id, seats, trace};
 
 const REPLICASETS: usize = 4;
@@ -206,7 +205,7 @@ impl World {
             self.appoint_masters();
             if has_manual_moves && violation.invariant == Invariant::Balance {
                 let rebalancers = self.rebalancers().into_iter().filter_map(|h| self.storage(h));
-                rebalancers.for_each(|storage| storage.wake_rebalancer());
+                rebalancers.for_each(|storage| storage.rebalancer.wake_rebalancer());
             }
             self.sleep(((self.now() - start) / 10.0).max(100.0 * MS)).await;
             state = self.check_rest();

@@ -8,11 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
 
-use vshard::storage::host::{FOREVER, Task, Time};
+use vshard::protocol::network::Task;
 
 pub const MS: Time = 0.001;
 /// What a yield takes at least, so that a loop which never waits still lets time pass.
 pub const TICK: Time = 0.01 * MS;
+
+/// Simulated seconds, since the start of a run or between two moments.
+pub type Time = f64;
+pub const FOREVER: Time = 1e9;
 
 pub type HostId = usize;
 /// A time's bits, which order as the times do, and a serial number.

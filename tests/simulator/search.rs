@@ -3,12 +3,13 @@
 
 use std::time::Duration;
 
+use vshard::protocol::network::Network;
+use vshard::protocol::wait::Wait;
 use vshard::routing::search::{MasterSearch, Role};
-use vshard::storage::host::{Network, Standing, Time};
-use vshard::storage::wait::Wait;
+use vshard::storage::host::RoleState;
 
 use crate::process::Process;
-use crate::scheduler::{HostId, TICK};
+use crate::scheduler::{HostId, TICK, Time};
 use crate::world::{SEATS, World, trace};
 
 /// An instance's answer, or `None` if it gives none.
@@ -43,7 +44,7 @@ impl Watch {
 
 impl World {
     fn role_of(&self, host: HostId) -> Finding {
-        let Standing { says_master, is_taking_over, .. } = self.process(host)?.standing.get();
+        let RoleState { says_master, is_taking_over, .. } = self.process(host)?.role_state.get();
         Some(Role { is_master: says_master, is_taking_over, term: self.database(host).term })
     }
 

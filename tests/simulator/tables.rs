@@ -6,8 +6,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use vshard::bucket::BucketId;
 use vshard::bucket::state::{Record, Status};
-use vshard::storage::bootstrap::StoredPlan;
-use vshard::storage::host::Rows;
+use vshard::protocol::wire::Rows;
+use vshard::storage::host::StoredPlan;
 
 pub type Key = u32;
 

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use vshard::config::{Config, InstanceId, MasterMode, ReplicasetId};
-use vshard::storage::host::Time;
 
 use crate::database::Database;
 use crate::faults::Faults;
@@ -15,7 +14,7 @@ use crate::invariants::{Invariant, Violation};
 use crate::ledger::{Counts, Ledger};
 use crate::network::Wires;
 use crate::process::{Process, Storage};
-use crate::scheduler::{HostId, MS, Scheduler};
+use crate::scheduler::{HostId, MS, Scheduler, Time};
 
 /// Replicaset `r` has the hosts from `r * SEATS` on. Routers follow, then the operator.
 pub const SEATS: usize = 3;
@@ -109,7 +108,7 @@ pub struct Group {
     /// Its instances have been out of each other's reach, so some may have been done without.
     pub has_been_split: Cell<bool>,
     /// A master has changed `_bucket` without an instance's changes, so steps may come twice.
-    pub has_had_heir: Cell<bool>,
+    pub has_had_provisional_master: Cell<bool>,
     pub has_had_switchover: Cell<bool>,
     /// A crash or an operator has changed its master, which no switchover can allow for.
     pub has_been_overruled: Cell<bool>,
@@ -158,7 +157,7 @@ impl World {
             has_elections: false,
             has_synchronous_rows: false,
             has_been_split: Cell::default(),
-            has_had_heir: Cell::default(),
+            has_had_provisional_master: Cell::default(),
             has_had_switchover: Cell::default(),
             has_been_overruled: Cell::default(),
             watchers: RefCell::default(),

@@ -11,7 +11,6 @@ local native = require('vshard.native')
 
 ---@alias vshard.PeerKind 'ours'|'upstream'|'old'
 
-local MOST_FIELDS = 4
 local ORIGINS = { values = 'refused', raised = 'raised' }
 
 ---A waiter that no fiber waits on. It is its own cond, and passes the reply to a task.
@@ -39,18 +38,15 @@ function common.inspect_error(err)
     return name, type(id) == 'number' and id == id % 2 ^ 32 - id % 1 and id or nil
 end
 
----@param name string
----@param fields any[]
----@param reason? string
+---@param fields table An `Error` of src/protocol/error.rs: its name, and its fields by theirs.
 ---@return vshard.Error
-function common.make_error(name, fields, reason)
-    if name == 'PLAIN' then
-        return errors.make(reason)
-    elseif name == 'TIMEOUT' then
-        return errors.timeout(reason)
+function common.make_error(fields)
+    if fields.name == 'PLAIN' then
+        return errors.make(fields.reason)
+    elseif fields.name == 'TIMEOUT' then
+        return errors.timeout(fields.reason)
     end
-    local err = errors.new(name, host.unpack(fields, 1, MOST_FIELDS))
-    return reason and errors.because(err, reason) or err
+    return errors.from_fields(fields.name, fields)
 end
 
 ---@param level 'info'|'warn'

@@ -1,6 +1,8 @@
 //! [`Batch`] on the methods of a `vshard.Batch`, from lua/vshard/router/many.lua. Some calls of
 //! a batch are a Lua array of their positions, which Rust does not read.
 
+use std::time::Duration;
+
 use mlua::{FromLuaMulti, IntoLuaMulti, LuaSerdeExt, MultiValue, ObjectLike, Table, Value};
 
 use super::cluster::{LuaCluster, replicaset_id};
@@ -9,11 +11,11 @@ use crate::bindings::storage::network::{LuaLink, must};
 use crate::bindings::storage::tasks;
 use crate::config::ReplicasetId;
 use crate::limits;
+use crate::protocol::error::Error;
+use crate::protocol::time::Seconds;
+use crate::protocol::wait::Finally;
 use crate::router::batch::{Answer, Batch, Counts, Position, Routed, call_many};
 use crate::router::{Failed, Mode};
-use crate::storage::Error;
-use crate::storage::host::Time;
-use crate::storage::wait::Finally;
 
 struct LuaBatch {
     cluster: LuaCluster,
@@ -60,11 +62,11 @@ impl Batch<LuaLink> for LuaBatch {
         &self,
         link: &LuaLink,
         calls: &mut Table,
-        timeout: Time,
+        timeout: Duration,
     ) -> Result<Answer, Failed> {
         let (ticket, reply) = tasks::ticket();
         let Some(relay) =
-            self.call::<Option<Table>>("send", (link.table(), &*calls, timeout, ticket))
+            self.call::<Option<Table>>("send", (link.table(), &*calls, Seconds(timeout), ticket))
         else {
             return Ok(Answer::default());
         };

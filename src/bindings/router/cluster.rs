@@ -8,11 +8,12 @@ use crate::bindings::storage::network::{Functions, LuaLink, must};
 use crate::bindings::storage::tasks;
 use crate::bucket::BucketId;
 use crate::config::{InstanceId, ReplicasetId};
+use crate::protocol::error::{Error, Origin, Result};
+use crate::protocol::network::Task;
+use crate::protocol::time::Instant;
+use crate::protocol::wait::Finally;
 use crate::router::{Cluster, Failed, Mode, Peer};
 use crate::routing::retry::Failure;
-use crate::storage::host::{Task, Time};
-use crate::storage::wait::Finally;
-use crate::storage::{Error, Origin, Result};
 
 #[derive(Clone)]
 pub struct LuaCluster(pub Functions);
@@ -83,7 +84,7 @@ impl Cluster for LuaCluster {
         replicaset: &ReplicasetId,
         mode: Mode,
         tried: &mut Vec<InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Peer<LuaLink>> {
         let is_usual = mode.is_write
             || tried.is_empty()
@@ -101,7 +102,7 @@ impl Cluster for LuaCluster {
         Ok(self.peer(&peer))
     }
 
-    async fn await_news(&self, replicaset: &ReplicasetId, until: Time) {
+    async fn await_news(&self, replicaset: &ReplicasetId, until: Instant) {
         _ = self.in_fiber(self.0.get("await_news"), (replicaset.as_str(), until)).await;
     }
 
@@ -113,7 +114,7 @@ impl Cluster for LuaCluster {
         &self,
         buckets: &[BucketId],
         is_write: bool,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<BTreeMap<ReplicasetId, Vec<BucketId>>> {
         let groups = self.0.effect("locate", (buckets, is_write, deadline)).await?;
         let groups: Table = must(self.0.lua.unpack(groups));
@@ -126,7 +127,7 @@ impl Cluster for LuaCluster {
 
     fn failure_of(&self, error: &Error) -> Failure {
         match error.origin() {
-            Origin::Here if error.0.original.is_some() => Failure::Lost,
+            Origin::Here if matches!(error, Error::Host { .. }) => Failure::Lost,
             // The answer made no sense.
             Origin::Here => Failure::Other,
             origin => {

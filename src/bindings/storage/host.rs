@@ -1,6 +1,7 @@
 //! [`Host`] on the functions of lua/vshard/storage/host.
 
 use std::fmt::Display;
+use std::time::Duration;
 
 use mlua::{FromLua, IntoLuaMulti, LuaSerdeExt, LuaString, ObjectLike, Table, Value};
 
@@ -10,17 +11,21 @@ use super::tasks;
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, References, Status};
 use crate::config::{InstanceId, ReplicasetId};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::{Level, Network, Task};
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::vclock::Vclock;
+use crate::protocol::wait::{Wait, clean_up};
+use crate::protocol::wire::{Found, Index, Rows};
 use crate::rebalancer::size::{Memory, Size};
-use crate::storage::bootstrap::StoredPlan;
 use crate::storage::host::{
-    Candidacy, Change, Chunk, Election, Found, Host, Index, Key, LateRows, Level, Logged, Network,
-    Rows, Space, Standing, Stream, Task, Time, Weighing,
+    Candidacy, Change, Chunk, Election, Key, LateRows, Logged, RecordStore, Replication,
+    RoleControl, RoleState, RowReader, RowWriter, Scales, Space, StoredPlan, Stream, Tasks,
+    Weighing, WriteLog,
 };
-use crate::storage::wait::{Wait, clean_up};
-use crate::storage::{Error, Result, Vclock};
 
 /// Tarantool announces no progress of replication, so it is polled.
-const POLL_PAUSE: Time = 0.001;
+const POLL_PAUSE: Duration = seconds(0.001);
 
 #[derive(Clone)]
 pub struct LuaHost(pub Functions);
@@ -63,11 +68,11 @@ impl LuaHost {
 impl Network for LuaHost {
     type Link = LuaLink;
 
-    fn now(&self) -> Time {
+    fn now(&self) -> Instant {
         self.0.now()
     }
 
-    async fn sleep_until(&self, time: Time) {
+    async fn sleep_until(&self, time: Instant) {
         self.0.sleep_until(time).await;
     }
 
@@ -75,7 +80,7 @@ impl Network for LuaHost {
         &self,
         replicaset: &ReplicasetId,
         instance: Option<&InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<LuaLink> {
         self.0.connect(replicaset, instance, deadline).await
     }
@@ -93,11 +98,7 @@ impl Network for LuaHost {
     }
 }
 
-impl Host for LuaHost {
-    type Reader = Closing;
-    type Eraser = Closing;
-    type Log = Log;
-
+impl Tasks for LuaHost {
     fn spawn(&self, name: &'static str, task: Task) {
         let task = async move {
             task.await;
@@ -109,29 +110,173 @@ impl Host for LuaHost {
     fn may_wait(&self) -> bool {
         self.0.call("may_wait", ())
     }
+}
 
-    fn publish(&self, standing: Standing) {
-        self.0.call("publish", self.0.value(&standing))
+impl RowReader for LuaHost {
+    type Reader = Closing;
+
+    fn spaces(&self) -> Vec<Space> {
+        self.fetch("spaces", ())
     }
 
-    fn withhold(&self, ids: &[BucketId]) {
-        self.0.call("withhold", ids.to_vec())
+    fn check_spaces(&self, names: &[String]) -> Result {
+        match self.0.call("check_spaces", self.0.value(&names)) {
+            (true, _) => Ok(()),
+            (false, error) => Err(self.0.error(error)),
+        }
     }
 
-    fn fence(&self, ids: &[BucketId]) {
-        self.0.call("fence", ids.to_vec())
+    async fn open_rows(&self, ids: &[BucketId], spaces: Option<&[String]>) -> Result<Closing> {
+        self.effect("open_rows", (ids.to_vec(), spaces.map(<[_]>::to_vec))).await.map(Closing)
+    }
+
+    async fn read_rows(&self, reader: &mut Closing) -> Result<Option<Chunk>> {
+        Ok(self
+            .effect::<Option<Table>>("read_rows", &reader.0)
+            .await?
+            .as_ref()
+            .map(chunk)
+            .map(must))
+    }
+
+    async fn find_rows(
+        &self,
+        index: &Index,
+        ids: &[BucketId],
+        keys: &Rows,
+    ) -> Result<Vec<Option<Found>>> {
+        let arguments = (self.0.value(index), ids.to_vec(), self.bytes(keys));
+        let table: Table = self.effect("find_rows", arguments).await?;
+        let read = || -> mlua::Result<_> {
+            let mut rows = vec![None; table.get("used")?];
+            for found in table.sequence_values::<Table>() {
+                let found = found?;
+                let row = Rows::from(&*found.get::<LuaString>("bytes")?.as_bytes());
+                let (position, bucket) = (found.get::<usize>("position")?, found.get("bucket")?);
+                rows[position - 1] = Some(Found { bucket, row });
+            }
+            Ok(rows)
+        };
+        read().map_err(|error| Error::plain(error.to_string()))
+    }
+
+    fn takes_single_rows(&self) -> bool {
+        self.0.call("takes_single_rows", ())
+    }
+
+    fn schema_mark(&self) -> u64 {
+        self.0.call("schema_mark", ())
+    }
+
+    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Vec<Key>> {
+        log::keys_of(&self.0, space, rows)
+    }
+}
+
+impl RowWriter for LuaHost {
+    type Eraser = Closing;
+
+    async fn store_rows(
+        &self,
+        space: &str,
+        id: BucketId,
+        rows: &Rows,
+        replaceable: &[BucketId],
+    ) -> Result<u32> {
+        self.effect("store_rows", (space, id, self.bytes(rows), replaceable.to_vec())).await
+    }
+
+    async fn erase_keys(&self, index: &Index, ids: &[BucketId], keys: &Rows) -> Result<u32> {
+        self.effect("erase_keys", (self.0.value(index), ids.to_vec(), self.bytes(keys))).await
+    }
+
+    async fn open_eraser(&self, id: BucketId) -> Result<Closing> {
+        self.effect("open_eraser", id).await.map(Closing)
+    }
+
+    async fn erase_rows(&self, eraser: &mut Closing) -> Result<(Option<Chunk>, bool)> {
+        let step: Table = self.effect("erase_rows", &eraser.0).await?;
+        let read = || {
+            let erased = step.get::<Option<Table>>("erased")?;
+            Ok((erased.as_ref().map(chunk).transpose()?, step.get("is_done")?))
+        };
+        read().map_err(|error: mlua::Error| Error::plain(error.to_string()))
+    }
+
+    async fn save_late_rows(&self, rows: Vec<LateRows>) -> Result {
+        self.0.effect("save_late_rows", self.0.value(&rows)).await.map(drop)
+    }
+}
+
+impl WriteLog for LuaHost {
+    type Log = Log;
+
+    fn has_open_transactions(&self) -> bool {
+        self.0.call("has_open_transactions", ())
+    }
+
+    fn log_position(&self) -> u64 {
+        self.0.call("log_position", ())
+    }
+
+    async fn open_log(&self) -> Result<Option<(u64, Log)>> {
+        Log::open(self).await
+    }
+
+    fn open_old_log(&self, files: usize) -> Result<Option<Log>> {
+        Log::open_old(&self.0, files)
+    }
+
+    fn read_log(&self, log: &mut Log) -> Result<(u64, Vec<Logged>)> {
+        log.read(&self.0)
+    }
+
+    async fn await_commits(&self) -> Result {
+        self.0.effect("await_commits", ()).await.map(drop)
+    }
+}
+
+impl RoleControl for LuaHost {
+    fn publish(&self, role_state: RoleState) {
+        self.0.call("publish", self.0.value(&role_state))
     }
 
     fn master_of(&self, replicaset: &ReplicasetId) -> Option<InstanceId> {
         self.fetch("master_of", replicaset.as_str())
     }
 
-    fn is_anonymous(&self, instance: &InstanceId) -> bool {
-        self.0.call("is_anonymous", instance.as_str())
+    fn term(&self) -> Option<u64> {
+        self.0.call("term", ())
     }
 
-    fn is_down(&self, instance: &InstanceId) -> bool {
-        self.0.call("is_down", instance.as_str())
+    fn election(&self) -> Option<Election> {
+        self.fetch("election", ())
+    }
+
+    async fn promote(&self) -> Result {
+        self.0.effect("promote", ()).await.map(drop)
+    }
+
+    fn candidacy(&self) -> Candidacy {
+        self.fetch("candidacy", ())
+    }
+
+    async fn is_appointed(&self) -> Result<bool> {
+        self.effect("is_appointed", ()).await
+    }
+
+    async fn set_read_only(&self, is_read_only: bool) -> Result {
+        self.0.effect("set_read_only", is_read_only).await.map(drop)
+    }
+}
+
+impl RecordStore for LuaHost {
+    fn withhold(&self, ids: &[BucketId]) {
+        self.0.call("withhold", ids.to_vec())
+    }
+
+    fn fence(&self, ids: &[BucketId]) {
+        self.0.call("fence", ids.to_vec())
     }
 
     /// A record that no bucket can have, written with the protection off, counts as none.
@@ -172,132 +317,18 @@ impl Host for LuaHost {
         self.0.effect("ensure_schema", ()).await.map(drop)
     }
 
-    fn spaces(&self) -> Vec<Space> {
-        self.fetch("spaces", ())
-    }
-
-    fn check_spaces(&self, names: &[String]) -> Result {
-        match self.0.call("check_spaces", self.0.value(&names)) {
-            (true, _) => Ok(()),
-            (false, error) => Err(self.0.error(error)),
-        }
-    }
-
-    async fn size(&self, ids: &[BucketId], most: u64) -> Result<Vec<u64>> {
-        self.effect("size", (ids.to_vec(), most)).await
-    }
-
-    async fn open_rows(&self, ids: &[BucketId], spaces: Option<&[String]>) -> Result<Closing> {
-        self.effect("open_rows", (ids.to_vec(), spaces.map(<[_]>::to_vec))).await.map(Closing)
-    }
-
-    async fn read_rows(&self, reader: &mut Closing) -> Result<Option<Chunk>> {
-        Ok(self
-            .effect::<Option<Table>>("read_rows", &reader.0)
-            .await?
-            .as_ref()
-            .map(chunk)
-            .map(must))
-    }
-
-    async fn find_rows(
-        &self,
-        index: &Index,
-        ids: &[BucketId],
-        keys: &Rows,
-    ) -> Result<Vec<Option<Found>>> {
-        let arguments = (self.0.value(index), ids.to_vec(), self.bytes(keys));
-        let table: Table = self.effect("find_rows", arguments).await?;
-        let read = || -> mlua::Result<_> {
-            let mut rows = vec![None; table.get("used")?];
-            for found in table.sequence_values::<Table>() {
-                let found = found?;
-                let row = Rows::from(&*found.get::<LuaString>("bytes")?.as_bytes());
-                let (position, bucket) = (found.get::<usize>("position")?, found.get("bucket")?);
-                rows[position - 1] = Some(Found { bucket, row });
-            }
-            Ok(rows)
-        };
-        read().map_err(|error| Error::plain(error.to_string()))
-    }
-
-    async fn store_rows(
-        &self,
-        space: &str,
-        id: BucketId,
-        rows: &Rows,
-        replaceable: &[BucketId],
-    ) -> Result<u32> {
-        self.effect("store_rows", (space, id, self.bytes(rows), replaceable.to_vec())).await
-    }
-
-    async fn erase_keys(&self, index: &Index, ids: &[BucketId], keys: &Rows) -> Result<u32> {
-        self.effect("erase_keys", (self.0.value(index), ids.to_vec(), self.bytes(keys))).await
-    }
-
-    async fn open_eraser(&self, id: BucketId) -> Result<Closing> {
-        self.effect("open_eraser", id).await.map(Closing)
-    }
-
-    async fn erase_rows(&self, eraser: &mut Closing) -> Result<(Option<Chunk>, bool)> {
-        let step: Table = self.effect("erase_rows", &eraser.0).await?;
-        let read = || {
-            let erased = step.get::<Option<Table>>("erased")?;
-            Ok((erased.as_ref().map(chunk).transpose()?, step.get("is_done")?))
-        };
-        read().map_err(|error: mlua::Error| Error::plain(error.to_string()))
-    }
-
-    async fn save_late_rows(&self, rows: Vec<LateRows>) -> Result {
-        self.0.effect("save_late_rows", self.0.value(&rows)).await.map(drop)
-    }
-
-    fn takes_single_rows(&self) -> bool {
-        self.0.call("takes_single_rows", ())
-    }
-
-    fn has_open_transactions(&self) -> bool {
-        self.0.call("has_open_transactions", ())
-    }
-
-    fn schema_mark(&self) -> u64 {
-        self.0.call("schema_mark", ())
-    }
-
-    fn keys_of(&self, space: &str, rows: &Rows) -> Result<Vec<Key>> {
-        log::keys_of(&self.0, space, rows)
-    }
-
-    fn log_position(&self) -> u64 {
-        self.0.call("log_position", ())
-    }
-
-    async fn open_log(&self) -> Result<Option<(u64, Log)>> {
-        Log::open(self).await
-    }
-
-    fn open_old_log(&self, files: usize) -> Result<Option<Log>> {
-        Log::open_old(&self.0, files)
-    }
-
-    fn read_log(&self, log: &mut Log) -> Result<(u64, Vec<Logged>)> {
-        log.read(&self.0)
-    }
-
-    async fn await_commits(&self) -> Result {
-        self.0.effect("await_commits", ()).await.map(drop)
-    }
-
     fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {
         self.0.call("list_served", (after, most as f64))
     }
+}
 
-    async fn weigh(&self, ids: &[BucketId], what: Weighing) -> Result<Vec<Size>> {
-        self.0.read(self.0.effect("weigh", (ids.to_vec(), self.0.value(&what))).await?)
+impl Replication for LuaHost {
+    fn is_anonymous(&self, instance: &InstanceId) -> bool {
+        self.0.call("is_anonymous", instance.as_str())
     }
 
-    fn memory(&self) -> Memory {
-        self.fetch("memory", ())
+    fn is_down(&self, instance: &InstanceId) -> bool {
+        self.0.call("is_down", instance.as_str())
     }
 
     fn number(&self) -> u32 {
@@ -322,7 +353,7 @@ impl Host for LuaHost {
         self.fetch("stream", instance.as_str())
     }
 
-    async fn progress(&self, deadline: Time) {
+    async fn progress(&self, deadline: Instant) {
         self.sleep_until(deadline.min(self.after(POLL_PAUSE))).await;
     }
 
@@ -333,28 +364,18 @@ impl Host for LuaHost {
     fn confirmations(&self, instance: &InstanceId) -> Vec<Option<Vclock>> {
         self.fetch("confirmations", instance.as_str())
     }
+}
 
-    fn term(&self) -> Option<u64> {
-        self.0.call("term", ())
+impl Scales for LuaHost {
+    async fn size(&self, ids: &[BucketId], most: u64) -> Result<Vec<u64>> {
+        self.effect("size", (ids.to_vec(), most)).await
     }
 
-    fn election(&self) -> Option<Election> {
-        self.fetch("election", ())
+    async fn weigh(&self, ids: &[BucketId], what: Weighing) -> Result<Vec<Size>> {
+        self.0.read(self.0.effect("weigh", (ids.to_vec(), self.0.value(&what))).await?)
     }
 
-    async fn promote(&self) -> Result {
-        self.0.effect("promote", ()).await.map(drop)
-    }
-
-    fn candidacy(&self) -> Candidacy {
-        self.fetch("candidacy", ())
-    }
-
-    async fn is_appointed(&self) -> Result<bool> {
-        self.effect("is_appointed", ()).await
-    }
-
-    async fn set_read_only(&self, is_read_only: bool) -> Result {
-        self.0.effect("set_read_only", is_read_only).await.map(drop)
+    fn memory(&self) -> Memory {
+        self.fetch("memory", ())
     }
 }

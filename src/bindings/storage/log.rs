@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use mlua::{LuaSerdeExt, LuaString, Table, Value};
 use serde::Deserialize;
@@ -16,9 +17,10 @@ use crate::bindings::Exports;
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::iproto::scan;
-use crate::storage::host::{Host, Index, Key, Keys, Logged};
-use crate::storage::wait::Wait;
-use crate::storage::{Error, Result};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::Index;
+use crate::storage::host::{Key, Keys, Logged, Replication};
 use crate::xlog::key::{self, Part};
 use crate::xlog::own::OwnWrites;
 use crate::xlog::{self, Clock, Place, Reader, Request, Statement};
@@ -127,7 +129,7 @@ impl Log {
         let (mut reader, own_writes) = (reader.map_err(failed)?, Rc::default());
         OWN_WRITES.set(Rc::downgrade(&own_writes));
         while !reader.skip().map_err(failed)? {
-            host.sleep(0.0).await;
+            host.sleep(Duration::ZERO).await;
         }
         Ok(Some((reader.position(), Self { reader, own_writes: Some(own_writes), schema: None })))
     }

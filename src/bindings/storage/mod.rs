@@ -22,9 +22,12 @@ use super::Exports;
 use super::config::Config;
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, References};
-use crate::storage::host::Session;
-use crate::storage::wire::{Arguments, Command, Visitor, Way, each_command};
-use crate::storage::{self, Place, bootstrap, turns};
+use crate::protocol::network::Session;
+use crate::protocol::time::Seconds;
+use crate::protocol::wire::{Arguments, ReferenceId, Way};
+use crate::storage::context::place::Place;
+use crate::storage::serve::{Served, Visitor, each_command};
+use crate::storage::{self};
 
 type Storage = storage::Storage<LuaHost>;
 type Started = Result<(tasks::Id, MultiValue)>;
@@ -32,7 +35,7 @@ type Started = Result<(tasks::Id, MultiValue)>;
 struct LuaArguments<'a>(&'a Functions, MultiValue);
 
 impl Arguments for LuaArguments<'_> {
-    fn next<T: serde::de::DeserializeOwned>(&mut self) -> storage::Result<T> {
+    fn next<T: serde::de::DeserializeOwned>(&mut self) -> crate::protocol::error::Result<T> {
         self.0.read(self.1.pop_front().unwrap_or_default())
     }
 }
@@ -43,7 +46,7 @@ type Server = fn(Rc<Storage>, Session, MultiValue) -> Started;
 struct Commands(HashMap<&'static str, (Way, Server)>);
 
 impl Visitor for Commands {
-    fn visit<C: Command>(&mut self) {
+    fn visit<C: Served>(&mut self) {
         let serve: Server = |storage, session, arguments| {
             let functions = storage.host.0.clone();
             let command = C::read(&mut LuaArguments(&functions, arguments));
@@ -89,7 +92,7 @@ fn plain<A: FromLuaMulti, R: Serialize>(
 fn fallible<A: FromLuaMulti, R: Serialize>(
     methods: &mut impl UserDataMethods<LuaStorage>,
     name: &str,
-    body: impl Fn(&Storage, A) -> storage::Result<R> + 'static,
+    body: impl Fn(&Storage, A) -> crate::protocol::error::Result<R> + 'static,
 ) {
     add(
         methods,
@@ -103,7 +106,7 @@ fn fallible<A: FromLuaMulti, R: Serialize>(
 fn task<A: FromLuaMulti + 'static, R: Serialize>(
     methods: &mut impl UserDataMethods<LuaStorage>,
     name: &str,
-    body: impl AsyncFn(&Storage, A) -> storage::Result<R> + Copy + 'static,
+    body: impl AsyncFn(&Storage, A) -> crate::protocol::error::Result<R> + Copy + 'static,
 ) {
     add(
         methods,
@@ -126,12 +129,12 @@ fn note_change(
         Option<u32>,
         Option<u32>,
     ),
-) -> storage::Result {
+) -> crate::protocol::error::Result {
     let read = |value| storage.host.0.lua.from_value::<Option<Record>>(value).ok();
     let records = read(old).zip(read(new));
     if let Some((reads, writes)) = reads.zip(writes) {
         let records = records.as_ref().map(|(old, new)| (old.as_ref(), new.as_ref()));
-        storage.check_change(id, records, References { reads, writes })?;
+        storage.records.check_change(id, records, References { reads, writes })?;
     }
     let (old, new) = records.unwrap_or_default();
     storage.note_change(id, old.as_ref(), new.as_ref(), is_replicated);
@@ -157,42 +160,50 @@ impl UserData for LuaStorage {
         plain(methods, "set_master", |s, is_master| s.set_master(is_master));
         plain(methods, "reconcile", |s, ()| s.reconcile());
         plain(methods, "end_session", |s, session| s.end_session(session));
-        plain(methods, "note_buckets", |s, has_changed| s.note_buckets(has_changed));
+        plain(methods, "note_buckets", |s, has_changed| s.records.note_buckets(has_changed));
         fallible(methods, "note_change", note_change);
 
         plain(methods, "condition", |s, ()| s.condition());
-        plain(methods, "is_busy", |s, id| s.is_busy(id));
+        plain(methods, "is_busy", |s, id| s.records.is_busy(id));
         plain(methods, "is_rebalancing", |s, ()| s.is_rebalancing());
         plain(methods, "needs", |s, id: String| s.needs(&id.as_str().into()));
-        fallible(methods, "not_master", |s, ()| Err::<(), _>(s.not_master()));
-        fallible(methods, "refusal", |s, (id, is_write)| Err::<(), _>(s.refusal(id, is_write)));
+        fallible(methods, "not_master", |s, ()| Err::<(), _>(s.role.not_master()));
+        fallible(methods, "refusal", |s, (id, is_write)| {
+            Err::<(), _>(s.records.refusal(id, is_write))
+        });
 
         fallible(methods, "begin_map", |s, (session, id)| {
-            s.begin_map(session, &s.host.0.read(id)?)
+            s.turns.begin_map(session, &s.host.0.read(id)?)
         });
         fallible(methods, "join_map", |s, (session, id)| {
-            s.join_map(session, &turns::ReferenceId::Number(id))
+            s.turns.join_map(session, &ReferenceId::Number(id))
         });
-        fallible(methods, "end_map", |s, foreign_moves| s.end_map(foreign_moves));
+        fallible(methods, "end_map", |s, foreign_moves| s.turns.end_map(foreign_moves));
         plain(methods, "wake", |s, name: String| s.wake(&name));
-        plain(methods, "wake_rebalancer", |s, ()| s.wake_rebalancer());
-        plain(methods, "enable_rebalancer", |s, is_enabled| s.enable_rebalancer(is_enabled));
-        plain(methods, "end_resignation", |s, ()| s.end_resignation());
-        plain(methods, "dismiss_late_changes", |s, ()| s.dismiss_late_changes());
+        plain(methods, "wake_rebalancer", |s, ()| s.rebalancer.wake_rebalancer());
+        plain(methods, "enable_rebalancer", |s, is_enabled| {
+            s.rebalancer.enable_rebalancer(is_enabled)
+        });
+        plain(methods, "end_resignation", |s, ()| s.resignation.end_resignation());
+        plain(methods, "dismiss_late_changes", |s, ()| s.missing.dismiss_late_changes());
 
         task(methods, "await_take_over", async |s, ()| {
-            s.await_take_over().await;
+            s.role.await_take_over().await;
             Ok(())
         });
-        task(methods, "resign", async |s, timeout| s.resign(timeout).await);
+        task(methods, "resign", async |s, Seconds(timeout)| s.resignation.resign(timeout).await);
         task(methods, "await_session", async |s, (position, patience)| {
-            s.await_session(&s.host.0.read(position)?, s.host.0.read(patience)?).await
+            s.sessions
+                .await_session(&s.host.0.read(position)?, s.host.0.read::<Seconds>(patience)?.0)
+                .await
         });
         task(methods, "admit_read", async |s, (id, position, patience)| {
             let lua = &s.host.0;
-            s.admit_read(lua.read(id)?, &lua.read(position)?, lua.read(patience)?).await
+            s.sessions
+                .admit_read(lua.read(id)?, &lua.read(position)?, lua.read::<Seconds>(patience)?.0)
+                .await
         });
-        task(methods, "await_hand_over", async |s, id| Ok(s.await_hand_over(id).await));
+        task(methods, "await_hand_over", async |s, id| Ok(s.sender.await_hand_over(id).await));
         task(methods, "set_pin", async |s, (id, is_pinned)| s.set_pin(id, is_pinned).await);
         task(methods, "force_drop", async |s, id| s.force_drop(id).await);
         task(methods, "delete_rows", async |s, (id, force)| s.delete_rows(id, force).await);
@@ -204,12 +215,13 @@ impl UserData for LuaStorage {
 
 fn start_bootstrap(
     lua: &Lua,
-    (table, config, timeout, objection): (Table, UserDataRef<Config>, f64, Option<String>),
+    (table, config, timeout, objection): (Table, UserDataRef<Config>, Seconds, Option<String>),
 ) -> Started {
     let (functions, config) = (Functions::new(lua, table), config.config.clone());
     let network = functions.clone();
     functions.start(async move {
-        bootstrap::bootstrap(&network, &config, timeout, objection.as_deref()).await
+        crate::router::bootstrap::bootstrap(&network, &config, timeout.0, objection.as_deref())
+            .await
     })
 }
 

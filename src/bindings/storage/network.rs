@@ -15,10 +15,11 @@ use serde::de::DeserializeOwned;
 use super::tasks::{self, Reply};
 use crate::bindings::to_lua;
 use crate::config::{InstanceId, ReplicasetId};
-use crate::storage::host::{Kind, Level, Link, Network, Time};
-use crate::storage::wait::{Finally, clean_up};
-use crate::storage::wire::{BucketRecv, Command, Way};
-use crate::storage::{Code, Error, Origin, Result};
+use crate::protocol::error::{Code, Error, Origin, Result};
+use crate::protocol::network::{Kind, Level, Link, Network};
+use crate::protocol::time::Instant;
+use crate::protocol::wait::{Finally, clean_up};
+use crate::protocol::wire::{BucketRecv, Command, Way};
 
 /// A table of Lua functions. They are looked up for each call, so a reload replaces them.
 #[derive(Clone)]
@@ -94,18 +95,16 @@ impl Functions {
     }
 
     pub fn error(&self, original: Value) -> Error {
-        let (name, bucket): (Value, Option<u32>) = self.call("inspect_error", &original);
+        let (name, bucket_id): (Value, Option<u32>) = self.call("inspect_error", &original);
         let code = self.lua.from_value::<Option<Code>>(name).ok().flatten().unwrap_or(Code::Plain);
-        let mut error = Error::new(code, vec![bucket.into()]);
-        error.0.original = Some(Rc::new(original));
-        error
+        Error::Host { code, bucket_id, original: Rc::new(original) }
     }
 
-    pub fn error_value(&self, Error(error): &Error) -> Value {
-        error.original.as_ref().and_then(|any| any.downcast_ref().cloned()).unwrap_or_else(|| {
-            let fields = self.value(&error.fields);
-            self.call("make_error", (self.value(&error.code), fields, error.reason.as_deref()))
-        })
+    pub fn error_value(&self, error: &Error) -> Value {
+        match error.cause() {
+            Error::Host { original, .. } => original.downcast_ref().cloned().unwrap_or_default(),
+            error => self.call("make_error", self.value(error)),
+        }
     }
 
     pub fn outcome(&self, result: Result<impl Serialize>) -> tasks::Outcome {
@@ -214,11 +213,11 @@ impl Link for LuaLink {
 impl Network for Functions {
     type Link = LuaLink;
 
-    fn now(&self) -> Time {
+    fn now(&self) -> Instant {
         self.call("clock", ())
     }
 
-    async fn sleep_until(&self, time: Time) {
+    async fn sleep_until(&self, time: Instant) {
         tasks::sleep_until(time).await;
     }
 
@@ -226,7 +225,7 @@ impl Network for Functions {
         &self,
         replicaset: &ReplicasetId,
         instance: Option<&InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<LuaLink> {
         let (ticket, reply) = tasks::ticket();
         let instance = instance.map(InstanceId::as_str);

@@ -8,9 +8,9 @@ use super::network::{Functions, LuaLink, must};
 use crate::bindings::Exports;
 use crate::bindings::config::Config;
 use crate::config::{InstanceId, ReplicasetId};
+use crate::protocol::error::Error;
+use crate::protocol::time::{Instant, Seconds};
 use crate::router::switchover::{self, Lease, Masters, Writes};
-use crate::storage::Error;
-use crate::storage::host::Time;
 
 fn instance_id(id: Value) -> Option<InstanceId> {
     id.as_string().map(|id| id.to_string_lossy().as_str().into())
@@ -38,11 +38,11 @@ impl Lease for LuaLease {
         must(self.0.get("is_revoked"))
     }
 
-    fn used_at(&self) -> Time {
+    fn used_at(&self) -> Instant {
         must(self.0.get("used_at"))
     }
 
-    fn extend(&self, until: Time) {
+    fn extend(&self, until: Instant) {
         must(self.0.call_method("extend", until))
     }
 
@@ -68,13 +68,13 @@ impl Writes for LuaWrites {
     }
 }
 
-type Order = (Table, UserDataRef<Config>, String, Option<LuaString>, Time);
+type Order = (Table, UserDataRef<Config>, String, Option<LuaString>, Seconds);
 
 fn switch_over(lua: &Lua, (table, config, replicaset, to, timeout): Order) -> Started {
     let (functions, config) = (Functions::new(lua, table), config.config.clone());
     let (router, to) = (functions.clone(), to.map(Value::String).and_then(instance_id));
     functions.start(async move {
-        switchover::switch_over(&router, &config, &replicaset.as_str().into(), to, timeout).await
+        switchover::switch_over(&router, &config, &replicaset.as_str().into(), to, timeout.0).await
     })
 }
 
@@ -98,7 +98,9 @@ fn report_writes(lua: &Lua, (table, link, number): (Table, Table, u64)) -> Start
 }
 
 pub fn export(exports: &Exports) -> Result<()> {
-    exports.table.set("SWITCHOVER_TIMEOUT", crate::storage::switchover::DEFAULT_TIMEOUT)?;
+    exports
+        .table
+        .set("SWITCHOVER_TIMEOUT", Seconds(crate::protocol::switchover::DEFAULT_TIMEOUT))?;
     exports.function("switch_over", switch_over)?;
     exports.function("keep_lease", keep_lease)?;
     exports.function("report_writes", report_writes)

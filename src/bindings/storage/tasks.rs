@@ -10,12 +10,13 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use mlua::{Function, IntoLuaMulti, Lua, MultiValue, Result, Value};
 
 use crate::bindings::Exports;
-use crate::storage::host::{FOREVER, Time};
-use crate::storage::wait::Finally;
+use crate::protocol::time::{FOREVER, Instant, Seconds};
+use crate::protocol::wait::Finally;
 
 /// Tasks, tickets and timers share one counter. A Lua number holds it exactly.
 pub type Id = u64;
@@ -34,7 +35,7 @@ struct Task {
     wake: Function,
     is_woken: Cell<bool>,
     is_waiting: Cell<bool>,
-    timers: RefCell<BTreeMap<(u64, Id), Waker>>,
+    timers: RefCell<BTreeMap<(Instant, Id), Waker>>,
     /// Effects that the fiber has yet to carry out: a ticket, a function and its arguments.
     effects: RefCell<Vec<(Id, MultiValue)>>,
 }
@@ -99,13 +100,8 @@ pub fn add(wake: Function, future: Pin<Box<dyn Future<Output = Outcome>>>) -> Id
     id
 }
 
-/// Times are not negative, so their bits are in their order.
-fn timer_key(time: Time) -> u64 {
-    if time > 0.0 { time.to_bits() } else { 0 }
-}
-
-pub async fn sleep_until(time: Time) {
-    let (task, key, mut is_set) = (current(), (timer_key(time), new_id()), false);
+pub async fn sleep_until(time: Instant) {
+    let (task, key, mut is_set) = (current(), (time, new_id()), false);
     let _unset = Finally(|| _ = task.timers.borrow_mut().remove(&key));
     poll_fn(|context| {
         let mut timers = task.timers.borrow_mut();
@@ -154,13 +150,13 @@ pub async fn effect(function_and_arguments: MultiValue) -> Reply {
 
 /// Returns `'done', value, error`; `'wait', seconds`; `'effect', ticket, function, arguments...`;
 /// or `'failed', text` after a panic. Nothing is returned for a task that has ended.
-pub fn poll(lua: &Lua, id: Id, now: Time) -> Result<MultiValue> {
+pub fn poll(lua: &Lua, id: Id, now: Instant) -> Result<MultiValue> {
     let Some((mut future, task)) = find(id).and_then(|task| Some((task.future.take()?, task)))
     else {
         return Ok(MultiValue::new());
     };
     task.is_waiting.set(false);
-    let later = task.timers.borrow_mut().split_off(&(timer_key(now), Id::MAX));
+    let later = task.timers.borrow_mut().split_off(&(now, Id::MAX));
     task.timers.replace(later).into_values().for_each(Waker::wake);
     task.is_woken.set(false);
 
@@ -183,10 +179,10 @@ pub fn poll(lua: &Lua, id: Id, now: Time) -> Result<MultiValue> {
     if let Some((ticket, call)) = task.effects.borrow_mut().pop() {
         return ("effect", ticket, call).into_lua_multi(lua);
     }
-    let soonest = task.timers.borrow().keys().next().map(|(bits, _)| Time::from_bits(*bits) - now);
+    let soonest = task.timers.borrow().keys().next().map(|&(time, _)| time - now);
     task.is_waiting.set(true);
-    let pause = if task.is_woken.get() { 0.0 } else { soonest.unwrap_or(FOREVER).max(0.0) };
-    ("wait", pause).into_lua_multi(lua)
+    let pause = if task.is_woken.get() { Duration::ZERO } else { soonest.unwrap_or(FOREVER) };
+    ("wait", Seconds(pause)).into_lua_multi(lua)
 }
 
 pub fn export(exports: &Exports) -> Result<()> {

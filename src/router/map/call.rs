@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
@@ -11,14 +12,14 @@ use super::remedy::{Remedy, Setback, Situation, remedy};
 use super::sharing::{SHARING_TIME, Sharing, Start};
 use crate::bucket::BucketId;
 use crate::config::{InstanceId, ReplicasetId};
+use crate::protocol::error::{Code, Error};
+use crate::protocol::network::{Link, Network};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::Instant;
+use crate::protocol::wait::{Finally, Wait};
+use crate::protocol::wire::{Info, ReferenceOptions, turn_order};
 use crate::router::{Cluster, Failed, LinkOf, Mode, Peer};
 use crate::routing::retry::{self, Failure};
-use crate::storage::host::{Link, Network, Time};
-use crate::storage::map::ReferenceOptions;
-use crate::storage::peers::Peers;
-use crate::storage::wait::{Finally, Wait};
-use crate::storage::wire::Info;
-use crate::storage::{Code, Error, Field, turns};
 
 /// A replica gets this part of the time to answer, and then another instance is asked.
 const REPLICA_SHARE: f64 = 0.25;
@@ -27,7 +28,7 @@ pub struct Request {
     pub mode: Mode,
     /// Distinct. Absent if the call covers all.
     pub buckets: Option<Vec<BucketId>>,
-    pub deadline: Time,
+    pub deadline: Instant,
 }
 
 /// The user's function with its arguments.
@@ -102,11 +103,11 @@ pub async fn map_reduce<C: Cluster, F: Function<LinkOf<C>>>(
             Err(Stop::Fail(error)) => return Err(error),
             Err(Stop::StartOver) => attempts += 1,
         }
-        network.sleep(retry::pause(retry::Next::Retry, attempts).as_secs_f64()).await;
+        network.sleep(retry::pause(retry::Next::Retry, attempts)).await;
     }
     Err(match call.cause {
         Some(cause) => MapError { error: Error::timeout(network.describe(&cause.error)), ..cause },
-        None => MapError { error: Error::new(Code::Timeout, Vec::new()), replicaset: None },
+        None => MapError { error: Error::Timeout { reason: None }, replicaset: None },
     })
 }
 
@@ -160,7 +161,7 @@ impl<C: Cluster> Call<'_, C> {
                 groups.into_iter().map(|(id, buckets)| (id, Some(buckets))).collect()
             }
         };
-        parts.sort_by(|(one, _), (other, _)| turns::order(one, other));
+        parts.sort_by(|(one, _), (other, _)| turn_order(one, other));
         let mut targets = Vec::with_capacity(parts.len());
         for (replicaset, buckets) in parts {
             let peer = self.choose_peer(&replicaset).await.map_err(|error| {
@@ -246,19 +247,20 @@ impl<C: Cluster> Call<'_, C> {
         index: usize,
         may_wait: bool,
         would_share: bool,
-    ) -> (PendingAnswer, Time) {
+    ) -> (PendingAnswer, Instant) {
         let (now, Request { mode, deadline, .. }) = (self.cluster.network().now(), self.request);
-        let timeout = deadline - now + if would_share { SHARING_TIME } else { 0.0 };
+        let timeout = *deadline - now + if would_share { SHARING_TIME } else { Duration::ZERO };
         let options = ReferenceOptions { may_wait, is_read: !mode.is_write, would_share };
         let is_replica = references.targets[index].peer.is_replica;
-        let until = if is_replica { now + (deadline - now) * REPLICA_SHARE } else { *deadline };
+        let until =
+            if is_replica { now + (*deadline - now).mul_f64(REPLICA_SHARE) } else { *deadline };
         (references.request(index, timeout, options), until)
     }
 
     async fn await_answer(
         &mut self,
         target: &Target<LinkOf<C>>,
-        (answer, until): (PendingAnswer, Time),
+        (answer, until): (PendingAnswer, Instant),
     ) -> Result<Answer, Stop> {
         let (failure, error) = match self.cluster.network().by(until, answer).await {
             Some(Ok(answer)) => return Ok(answer),
@@ -285,7 +287,7 @@ impl<C: Cluster> Call<'_, C> {
         missing: i64,
     ) -> Stop {
         let (network, deadline) = (self.cluster.network(), self.request.deadline);
-        let error = Error::new(Code::UnknownBuckets, vec![Field::Count(missing)]);
+        let error = Error::UnknownBuckets { not_discovered_cnt: missing };
         let earlier = self.wrong_counts.take();
         self.cause = Some(MapError { error: error.clone(), replicaset: None });
         self.use_masters();

@@ -2,17 +2,18 @@
 //! to the connection that took it.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use futures_util::future::{FutureExt, LocalBoxFuture, TryFutureExt};
 
 use crate::bucket::BucketId;
 use crate::config::ReplicasetId;
+use crate::protocol::error::Result;
+use crate::protocol::network::Link;
+use crate::protocol::wire::{
+    Departed, Granted, ReferenceId, ReferenceOptions, StorageRef, StorageRefBuckets, StorageUnref,
+};
 use crate::router::Peer;
-use crate::storage::Result;
-use crate::storage::host::{Link, Time};
-use crate::storage::map::{Departed, Granted, ReferenceOptions};
-use crate::storage::turns::ReferenceId;
-use crate::storage::wire::{StorageRef, StorageRefBuckets, StorageUnref};
 
 /// The instance on which the function runs for one replicaset.
 pub struct Target<L> {
@@ -61,7 +62,7 @@ impl<L: Link> References<L> {
     pub(super) fn request(
         &self,
         index: usize,
-        timeout: Time,
+        timeout: Duration,
         options: ReferenceOptions,
     ) -> PendingAnswer {
         let Target { peer, buckets, is_held, .. } = &self.targets[index];

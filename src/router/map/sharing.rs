@@ -3,14 +3,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::References;
+use crate::protocol::network::{Link, Network};
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::wait::Wait;
 use crate::router::{Cluster, LinkOf, Mode};
-use crate::storage::host::{Link, Network, Time};
-use crate::storage::wait::Wait;
 
 /// References are shared for this long, which is how long they can hold up a transfer for nothing.
-pub(super) const SHARING_TIME: Time = 0.02;
+pub(super) const SHARING_TIME: Duration = seconds(0.02);
 
 /// How a call's first attempt gets its references. Later attempts take their own.
 pub enum Start<L> {
@@ -23,11 +25,11 @@ pub enum Start<L> {
 
 /// What one kind of call shares.
 struct Slot<L> {
-    called_at: Cell<Time>,
+    called_at: Cell<Instant>,
     /// When references were last asked for, to be shared.
-    asked_at: Cell<Time>,
+    asked_at: Cell<Instant>,
     /// With the time before which no storage lets them expire.
-    offered: RefCell<Option<(Rc<References<L>>, Time)>>,
+    offered: RefCell<Option<(Rc<References<L>>, Instant)>>,
 }
 
 /// What one router's map-reduce calls have in common.
@@ -39,8 +41,8 @@ pub struct Sharing<L> {
 impl<L> Default for Sharing<L> {
     fn default() -> Self {
         let slot = |_| Slot {
-            called_at: Cell::new(Time::NEG_INFINITY),
-            asked_at: Cell::new(Time::NEG_INFINITY),
+            called_at: Cell::new(Instant::LONG_AGO),
+            asked_at: Cell::new(Instant::LONG_AGO),
             offered: RefCell::new(None),
         };
         Self { last_id: Cell::new(0), slots: std::array::from_fn(slot) }
@@ -54,11 +56,11 @@ impl<L: Link> Sharing<L> {
 
     /// For a call on all buckets. The host may always start one `Alone` instead, and does so if
     /// the links to join are not those that it would choose now.
-    pub fn start(&self, mode: Mode, now: Time, deadline: Time) -> Start<L> {
+    pub fn start(&self, mode: Mode, now: Instant, deadline: Instant) -> Start<L> {
         let slot = self.slot(mode);
         let is_busy = now < slot.called_at.replace(now) + SHARING_TIME;
         // The next references are taken before these end, so that no call is left without.
-        if is_busy && now >= slot.asked_at.get() + SHARING_TIME / 2.0 {
+        if is_busy && now >= slot.asked_at.get() + SHARING_TIME / 2 {
             slot.asked_at.set(now);
             return Start::Offer;
         }
@@ -78,7 +80,7 @@ impl<L: Link> Sharing<L> {
         cluster: &C,
         mode: Mode,
         references: Rc<References<LinkOf<C>>>,
-        deadline: Time,
+        deadline: Instant,
     ) {
         self.slot(mode).offered.replace(Some((references.clone(), deadline + SHARING_TIME)));
         let (sharing, own) = (self.clone(), cluster.clone());

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::blind;
 use crate::bucket::BucketId;
 use crate::iproto::scan;
 use crate::limits::CHANGED_KEY_BYTES;
-use crate::storage::Result;
-use crate::storage::host::{Found, Host, Index, Key, Keys, Logged, Rows};
+use crate::protocol::error::Result;
+use crate::protocol::wire::{Found, Index, Rows};
+use crate::storage::host::{Key, Keys, Logged, WriteLog};
+use crate::storage::journal::blind;
 
 /// Keys that are looked up without a pause.
 const KEYS_AT_ONCE: usize = 500;
@@ -97,7 +98,7 @@ pub struct Search<'a> {
 
 impl<'a> Search<'a> {
     /// Secondary keys come first, and then each space after those that it refers to.
-    pub fn new(host: &impl Host, ids: &'a [BucketId], changed: &[Rc<Keys>]) -> Self {
+    pub fn new(host: &impl WriteLog, ids: &'a [BucketId], changed: &[Rc<Keys>]) -> Self {
         let mut distinct = BTreeMap::<_, BTreeSet<_>>::new();
         for list in changed {
             distinct.entry(&list.index).or_default().extend(&list.keys);
@@ -115,7 +116,7 @@ impl<'a> Search<'a> {
     }
 
     /// Some keys of one index, with what a read shows now. That may not be committed yet.
-    pub async fn glance(&mut self, host: &impl Host) -> Result<Option<(Index, Vec<Finding>)>> {
+    pub async fn glance(&mut self, host: &impl WriteLog) -> Result<Option<(Index, Vec<Finding>)>> {
         self.lists.retain(|(_, keys)| !keys.is_empty());
         let Some((index, keys)) = self.lists.last_mut() else { return Ok(None) };
         let next = keys.iter().rev().take(KEYS_AT_ONCE);
@@ -126,7 +127,7 @@ impl<'a> Search<'a> {
     }
 
     /// The same, once what was read is known to be committed.
-    pub async fn next(&mut self, host: &impl Host) -> Result<Option<(Index, Vec<Finding>)>> {
+    pub async fn next(&mut self, host: &impl WriteLog) -> Result<Option<(Index, Vec<Finding>)>> {
         let found = self.glance(host).await?;
         if found.is_some() {
             host.await_commits().await?;
@@ -137,7 +138,7 @@ impl<'a> Search<'a> {
 
 /// The rows that the buckets have for those keys.
 pub async fn find_all(
-    host: &impl Host,
+    host: &impl WriteLog,
     index: Index,
     ids: &[BucketId],
     keys: &Rows,

@@ -6,8 +6,9 @@ use std::rc::Rc;
 
 use crate::bucket::BucketId;
 use crate::iproto::scan;
-use crate::storage::Result;
-use crate::storage::host::{Host, Index, Key, Keys, Rows};
+use crate::protocol::error::Result;
+use crate::protocol::wire::{Index, Rows};
+use crate::storage::host::{Key, Keys, WriteLog};
 
 #[derive(Default)]
 pub struct Mirror {
@@ -16,12 +17,12 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    pub fn new(host: &impl Host) -> Self {
+    pub fn new(host: &impl WriteLog) -> Self {
         let unlogged = host.spaces().into_iter().filter(|space| !space.is_logged);
         Self { spaces: unlogged.map(|space| (space.name, BTreeMap::new())).collect() }
     }
 
-    pub fn note(&mut self, host: &impl Host, space: &str, id: BucketId, rows: &Rows) -> Result {
+    pub fn note(&mut self, host: &impl WriteLog, space: &str, id: BucketId, rows: &Rows) -> Result {
         if let Some(known) = self.spaces.get_mut(space) {
             let sums = scan::values(rows).map(|row| (id, crc32c::crc32c(row)));
             known.extend(host.keys_of(space, rows)?.into_iter().zip(sums));
@@ -52,7 +53,7 @@ impl Mirror {
     }
 
     /// The rows of those buckets as they are now.
-    pub async fn read(host: &impl Host, ids: &[BucketId]) -> Result<Self> {
+    pub async fn read(host: &impl WriteLog, ids: &[BucketId]) -> Result<Self> {
         let mut now = Self::new(host);
         if !now.spaces.is_empty() {
             let names: Vec<_> = now.spaces.keys().cloned().collect();

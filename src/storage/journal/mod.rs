@@ -4,24 +4,23 @@
 //! The log names keys and not buckets, so a follower gets the keys of every bucket, and looks
 //! them up. One reader serves all followers, and runs only while there is one.
 
-mod keys;
-mod mirror;
+pub mod keys;
+pub mod mirror;
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
-pub use keys::{Backlog, Finding, Search, find_all};
-pub use mirror::Mirror;
-
-use super::error::refusal;
-use super::host::{Host, Keys, Logged, Time};
-use super::wait::Wait;
-use super::{Error, Result};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::time::seconds;
+use crate::protocol::wait::Wait;
+use crate::storage::host::{Keys, Logged, WriteLog};
+use crate::storage::journal::keys::Backlog;
 
 /// The log is read at least this often, so that no file is collected before its turn.
-const POLL_PAUSE: Time = 0.05;
+const POLL_PAUSE: Duration = seconds(0.05);
 
-struct Reader<H: Host> {
+struct Reader<H: WriteLog> {
     host: H,
     /// Absent where there is no log, and after a failure.
     log: RefCell<Option<H::Log>>,
@@ -29,7 +28,7 @@ struct Reader<H: Host> {
     backlogs: RefCell<Vec<Weak<RefCell<Backlog>>>>,
 }
 
-impl<H: Host> Reader<H> {
+impl<H: WriteLog> Reader<H> {
     fn step(&self) {
         let Some(mut log) = self.log.take() else { return };
         self.backlogs.borrow_mut().retain(|backlog| backlog.strong_count() > 0);
@@ -53,21 +52,21 @@ impl<H: Host> Reader<H> {
         while is_behind() {
             self.step();
             if is_behind() {
-                self.host.sleep(0.0).await;
+                self.host.sleep(Duration::ZERO).await;
             }
         }
     }
 }
 
-pub struct Journal<H: Host> {
+pub struct Journal<H: WriteLog> {
     host: H,
     /// The lock keeps two followers from opening a reader each.
     reader: tokio::sync::Mutex<Weak<Reader<H>>>,
 }
 
-impl<H: Host> Journal<H> {
-    pub fn new(host: H) -> Self {
-        Self { host, reader: Default::default() }
+impl<H: WriteLog> Journal<H> {
+    pub fn new(host: H) -> Rc<Self> {
+        Rc::new(Self { host, reader: Default::default() })
     }
 
     async fn reader(&self) -> Result<Rc<Reader<H>>> {
@@ -110,16 +109,18 @@ impl<H: Host> Journal<H> {
 
 /// The error of a transfer that cannot prove that it has seen every change.
 pub fn blind(cause: impl std::fmt::Display) -> Error {
-    refusal!(TransferFailed, format!("the log does not tell which rows have changed: {cause}"))
+    Error::TransferFailed {
+        reason: format!("the log does not tell which rows have changed: {cause}"),
+    }
 }
 
 #[derive(Clone)]
-pub struct Follower<H: Host> {
+pub struct Follower<H: WriteLog> {
     reader: Rc<Reader<H>>,
     pub backlog: Rc<RefCell<Backlog>>,
 }
 
-impl<H: Host> Follower<H> {
+impl<H: WriteLog> Follower<H> {
     /// Reads all that is in the log now.
     pub async fn catch_up(&self) {
         self.reader.catch_up().await;
@@ -145,7 +146,7 @@ impl<H: Host> Follower<H> {
 }
 
 /// Waits until reads show every change that is in the log now and is not rolled back.
-pub async fn await_visible(host: &impl Host) -> Result {
+pub async fn await_visible(host: &impl WriteLog) -> Result {
     let is_hiding = host.spaces().iter().any(|space| space.hides_writes);
     if is_hiding { host.await_commits().await } else { Ok(()) }
 }

@@ -1,62 +1,74 @@
 //! A storage's side of map-reduce: the commands that take a reference. src/router/map has the
 //! router's side, and says why each row is seen once.
 
-use serde::{Deserialize, Serialize};
+use std::rc::Rc;
+use std::time::Duration;
 
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
-use crate::config::ReplicasetId;
-use crate::storage::host::{Host, Session, Time};
-use crate::storage::turns::ReferenceId;
-use crate::storage::wait::Wait;
-use crate::storage::{Error, Result, Storage};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::Session;
+use crate::protocol::time::Instant;
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{Departed, Departures, Granted, ReferenceId, ReferenceOptions};
+use crate::storage::collector::Collector;
+use crate::storage::context::Context;
+use crate::storage::host::Host;
+use crate::storage::reads::session::SessionReads;
+use crate::storage::reads::turns::Turns;
+use crate::storage::reads::witnesses::Witnesses;
+use crate::storage::records::Records;
+use crate::storage::recovery::Recovery;
+use crate::storage::role::Role;
+use crate::storage::take_over::catch_up::CatchUp;
 
 /// A wait for a bucket that is known to be stuck ends after this part of the timeout, so that
 /// the caller hears the cause rather than its own timeout.
 const PATIENCE_WHEN_STUCK: f64 = 0.9;
 
-/// Our routers give these. They can take `false` for an answer, and can look for the master.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ReferenceOptions {
-    pub may_wait: bool,
-    /// The function only reads, so a replica will do.
-    pub is_read: bool,
-    /// The router would run many functions under this reference, and drop it within moments.
-    pub would_share: bool,
+/// Gives map-reduce calls their references.
+pub struct MapRequests<H: Host> {
+    host: H,
+    role: Rc<Role<H>>,
+    records: Rc<Records<H>>,
+    catch_up: Rc<CatchUp<H>>,
+    recovery: Rc<Recovery<H>>,
+    collector: Rc<Collector<H>>,
+    sessions: Rc<SessionReads<H>>,
+    witnesses: Rc<Witnesses<H>>,
+    turns: Rc<Turns<H>>,
 }
 
-/// `false` tells a router that would not wait that the turn is not free.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Granted<T> {
-    Yes(T),
-    /// Many functions may run under it: see `join_map`.
-    Shared {
-        shared: T,
-    },
-    No(bool),
-}
+impl<H: Host> MapRequests<H> {
+    #[expect(clippy::too_many_arguments, reason = "it is handed each part that it uses")]
+    pub fn new(
+        context: &Rc<Context<H>>,
+        role: &Rc<Role<H>>,
+        records: &Rc<Records<H>>,
+        catch_up: &Rc<CatchUp<H>>,
+        recovery: &Rc<Recovery<H>>,
+        collector: &Rc<Collector<H>>,
+        sessions: &Rc<SessionReads<H>>,
+        witnesses: &Rc<Witnesses<H>>,
+        turns: &Rc<Turns<H>>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            host: context.host.clone(),
+            role: role.clone(),
+            records: records.clone(),
+            catch_up: catch_up.clone(),
+            recovery: recovery.clone(),
+            collector: collector.clone(),
+            sessions: sessions.clone(),
+            witnesses: witnesses.clone(),
+            turns: turns.clone(),
+        })
+    }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Departed {
-    pub id: BucketId,
-    pub dst: Option<ReplicasetId>,
-    pub status: Option<Status>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Departures {
-    pub moved: Vec<Departed>,
-    /// A reference is held.
-    pub is_done: Option<bool>,
-}
-
-impl<H: Host> Storage<H> {
     /// What keeps every map-reduce call waiting, on a master that may settle no bucket.
-    pub(in crate::storage) fn map_obstacle(&self) -> Option<String> {
-        let (instance, _) = self.catch_up_problem()?;
-        (self.custody().is_err() && !self.is_settled()).then(|| {
+    pub fn map_obstacle(&self) -> Option<String> {
+        let (instance, _) = self.catch_up.catch_up_problem()?;
+        (self.role.right_to_settle().is_err() && !self.turns.is_settled()).then(|| {
             format!(
                 "map-reduce calls wait for what a transfer has left here, and this master \
                  settles nothing until it has caught up with instance {instance}"
@@ -68,34 +80,34 @@ impl<H: Host> Storage<H> {
         &self,
         session: Session,
         id: ReferenceId,
-        timeout: Time,
+        timeout: Duration,
         options: Option<ReferenceOptions>,
     ) -> Result<bool> {
         let waits = self.await_reference(session, id.clone(), timeout, options);
-        self.unless_withdrawn(session, id, waits).await
+        self.turns.unless_withdrawn(session, id, waits).await
     }
 
     async fn await_reference(
         &self,
         session: Session,
         id: ReferenceId,
-        timeout: Time,
+        timeout: Duration,
         options: Option<ReferenceOptions>,
     ) -> Result<bool> {
-        let check_role = || match (options, self.standing()) {
-            (_, standing) if standing.is_draining => Err(self.not_master()),
-            (Some(options), _) if options.is_read => self.check_waited_for(),
-            (_, standing) if standing.takes_writes => Ok(()),
+        let check_role = || match (options, self.role.state()) {
+            (_, role_state) if role_state.is_draining => Err(self.role.not_master()),
+            (Some(options), _) if options.is_read => self.sessions.check_waited_for(),
+            (_, role_state) if role_state.takes_writes => Ok(()),
             // Upstream gives references on a replica too, and its routers expect no refusal.
-            (None, _) if !self.is_master() => Ok(()),
-            _ => Err(self.not_master()),
+            (None, _) if !self.role.is_master() => Ok(()),
+            _ => Err(self.role.not_master()),
         };
         let is_read = options.is_some_and(|options| options.is_read);
         if is_read {
-            self.check_waited_for()?;
-            self.await_vouching(timeout / 2.0).await?;
+            self.sessions.check_waited_for()?;
+            self.witnesses.await_vouching(timeout / 2).await?;
         } else {
-            self.await_take_over().await;
+            self.role.await_take_over().await;
         }
         check_role()?;
         let obstacle = || {
@@ -104,11 +116,13 @@ impl<H: Host> Storage<H> {
         };
         let may_wait = options.is_none_or(|options| options.may_wait);
         let share = if obstacle().is_some() { PATIENCE_WHEN_STUCK } else { 1.0 };
-        let wait_until = if may_wait { self.host.after(timeout * share) } else { 0.0 };
+        let wait_until =
+            if may_wait { self.host.after(timeout.mul_f64(share)) } else { Instant::LONG_AGO };
         let expires_at = self.host.after(timeout);
         let is_taken =
-            self.add_reference(session, id.clone(), is_read, expires_at, wait_until).await?;
-        check_role().inspect_err(|_| _ = is_taken.then(|| self.drop_reference(session, &id)))?;
+            self.turns.add_reference(session, id.clone(), is_read, expires_at, wait_until).await?;
+        check_role()
+            .inspect_err(|_| _ = is_taken.then(|| self.turns.drop_reference(session, &id)))?;
         if !is_taken && may_wait {
             return Err(Error::timeout(obstacle().unwrap_or("buckets are moving".to_owned())));
         }
@@ -121,7 +135,8 @@ impl<H: Host> Storage<H> {
             let record = self.host.record(id);
             let status = record.as_ref().map(|record| record.status);
             matches!(status, None | Some(Status::Sent | Status::Garbage)).then(|| {
-                let dst = record.or_else(|| self.deleted(id)).and_then(|last| last.destination);
+                let dst =
+                    record.or_else(|| self.records.deleted(id)).and_then(|last| last.destination);
                 Departed { id, dst, status }
             })
         };
@@ -129,29 +144,29 @@ impl<H: Host> Storage<H> {
     }
 
     /// Answers with the number of buckets here.
-    pub(in crate::storage) async fn reference_all(
+    pub async fn reference_all(
         &self,
         session: Session,
         id: ReferenceId,
-        timeout: Time,
+        timeout: Duration,
         options: Option<ReferenceOptions>,
     ) -> Result<Granted<u32>> {
         if !self.take_reference(session, id, timeout, options).await? {
             return Ok(Granted::No(false));
         }
-        let (count, would_share) = (self.served(), options.is_some_and(|o| o.would_share));
-        if would_share && self.is_quiet() && !self.standing().is_draining {
+        let (count, would_share) = (self.records.served(), options.is_some_and(|o| o.would_share));
+        if would_share && self.turns.is_quiet() && !self.role.state().is_draining {
             return Ok(Granted::Shared { shared: count });
         }
         Ok(Granted::Yes(count))
     }
 
     /// Keeps no reference if all the buckets have left.
-    pub(in crate::storage) async fn reference_buckets(
+    pub async fn reference_buckets(
         &self,
         session: Session,
         id: ReferenceId,
-        timeout: Time,
+        timeout: Duration,
         ids: &[BucketId],
         options: Option<ReferenceOptions>,
     ) -> Result<Granted<Departures>> {
@@ -164,19 +179,19 @@ impl<H: Host> Storage<H> {
                 moved = self.departed(ids);
             }
             if moved.len() == ids.len() {
-                self.drop_reference(session, &id)?;
+                self.turns.drop_reference(session, &id)?;
             }
         }
         Ok(Granted::Yes(Departures { is_done: (moved.len() < ids.len()).then_some(true), moved }))
     }
 
-    pub(in crate::storage) fn check_buckets(
+    pub fn check_buckets(
         &self,
         session: Session,
         id: &ReferenceId,
         ids: &[BucketId],
     ) -> Result<Departures> {
-        self.check_reference(session, id)?;
+        self.turns.check_reference(session, id)?;
         Ok(Departures { moved: self.departed(ids), is_done: None })
     }
 }

@@ -4,18 +4,21 @@ use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 
-use super::{ANSWER_TIME, CONNECT_TIME, LoadReport, Reports, WAIT_TIME};
 use crate::config::{BalanceBy, Config, ReplicasetId};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::{Kind, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{BucketSizes, LoadReport};
 use crate::rebalancer::balance::{Load, Loads, shifted};
 use crate::rebalancer::by_hand::is_balanced_but_for;
 use crate::rebalancer::bytes::{Holdings, Shipment, plan_bytes};
 use crate::rebalancer::plan::{DRAINS_ONLY, Plan, plan_among, plan_drains};
 use crate::rebalancer::size::SizeReport;
-use crate::storage::host::{Host, Kind, Link};
-use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
-use crate::storage::wire::BucketSizes;
-use crate::storage::{Error, Result, Storage};
+use crate::storage::host::Host;
+use crate::storage::rebalancer::Rebalancer;
+
+use super::{ANSWER_TIME, CONNECT_TIME, Reports, WAIT_TIME};
 
 pub enum Basis {
     Counts,
@@ -59,7 +62,7 @@ impl Basis {
     }
 }
 
-impl<H: Host> Storage<H> {
+impl<H: Host> Rebalancer<H> {
     async fn fetch_sizes(&self, config: &Config, id: &ReplicasetId) -> Result<SizeReport> {
         let host = &self.host;
         let fetch = async |link: H::Link| match link.kind() {
@@ -72,11 +75,11 @@ impl<H: Host> Storage<H> {
     }
 
     /// `None` while a master is still measuring, or if buckets have moved since `reports`.
-    pub(super) async fn gather_basis(&self, config: &Config, reports: &Reports) -> Option<Basis> {
+    pub async fn gather_basis(&self, config: &Config, reports: &Reports) -> Option<Basis> {
         if config.rebalancer_balance_by == BalanceBy::Buckets {
             return Some(Basis::Counts);
         }
-        self.rebalancer.service.set_activity("gathering sizes");
+        self.service.set_activity("gathering sizes");
         let unlocked = || config.sharding.iter().filter(|(_, r)| !r.lock).map(|(id, _)| id);
         let answers = join_all(unlocked().map(|id| self.fetch_sizes(config, id))).await;
         let (mut holdings, mut is_whole) = (Holdings::new(), true);

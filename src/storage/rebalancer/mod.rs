@@ -1,60 +1,71 @@
 //! The rebalancer service: gathers every master's load, has `crate::rebalancer` plan the moves,
 //! and hands them to their sources.
 
-mod basis;
-mod mover;
-mod placement;
-mod report;
+pub mod basis;
+pub mod mover;
+pub mod placement;
+pub mod report;
 pub mod sizes;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
-pub use mover::{Choice, Mover, Progress, Routes};
-pub use report::{LoadReport, UpstreamLoad};
-
-use self::basis::Basis;
-use super::error::Origin;
-use super::host::{FOREVER, Host, Kind, Link, Time};
-use super::peers::Peers;
-use super::service::{Next, Service};
-use super::wait::Wait;
-use super::wire::{ApplyRoutes, RebalancerAssign, RebalancerLoad, RebalancerRecall, RequestState};
-use super::{Code, Error, Result, Storage};
 use crate::config::{Config, ReplicasetId};
+use crate::protocol::error::{Code, Error, Origin, Result};
+use crate::protocol::network::{Kind, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::{FOREVER, Instant, seconds};
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{
+    ApplyRoutes, Choice, LoadReport, RebalancerAssign, RebalancerLoad, RebalancerRecall,
+    RequestState, Routes, UpstreamLoad,
+};
 use crate::rebalancer::balance::Counts;
 use crate::rebalancer::bytes::Shipment;
 use crate::rebalancer::plan::Plan;
+use crate::storage::context::service::{Next, Service};
+use crate::storage::context::{Context, This};
+use crate::storage::host::Host;
+use crate::storage::rebalancer::basis::Basis;
+use crate::storage::rebalancer::mover::Mover;
+use crate::storage::role::Role;
 
-const CONNECT_TIME: Time = 1.0;
-const ANSWER_TIME: Time = 5.0;
+const CONNECT_TIME: Duration = seconds(1.0);
+const ANSWER_TIME: Duration = seconds(5.0);
 /// Our masters answer once they are idle, or after this long. Upstream's are polled.
-const WAIT_TIME: Time = 1.0;
-const UPSTREAM_POLL_PAUSE: Time = 0.05;
+const WAIT_TIME: Duration = seconds(1.0);
+const UPSTREAM_POLL_PAUSE: Duration = seconds(0.05);
 /// Upstream's master says only that it is busy. After this long, that is reported.
-const UPSTREAM_PATIENCE: Time = 30.0;
+const UPSTREAM_PATIENCE: Duration = seconds(30.0);
 /// Its routes cannot be taken back, so it gets this many buckets at a time.
 const UPSTREAM_ROUTE_BUCKETS: u32 = 30;
 /// Nothing announces a bucket that was unpinned.
-const IDLE_PAUSE: Time = 30.0;
+const IDLE_PAUSE: Duration = seconds(30.0);
 /// Where pins alone keep buckets in a replicaset, someone is likely to be waiting on them.
-const PINNED_PAUSE: Time = 2.0;
+const PINNED_PAUSE: Duration = seconds(2.0);
 /// A master that could not report sizes is asked again after this long.
-const SIZES_PAUSE: Time = 5.0;
+const SIZES_PAUSE: Duration = seconds(5.0);
 
 type Reports = BTreeMap<ReplicasetId, LoadReport>;
 
-pub struct Rebalancer {
-    pub service: Service,
+pub struct Rebalancer<H: Host> {
+    host: H,
+    this: This<Self>,
+    context: Rc<Context<H>>,
+    role: Rc<Role<H>>,
+    mover: Rc<Mover<H>>,
+    pub service: Rc<Service>,
     /// The last plan's ideal counts.
     pub ideal: RefCell<Option<Counts>>,
     /// Our sources that may still hold routes.
     sources: RefCell<BTreeSet<ReplicasetId>>,
     /// The replicasets whose masters decide if it runs here.
     deciding: RefCell<Vec<ReplicasetId>>,
-    busy_since: RefCell<BTreeMap<ReplicasetId, Time>>,
+    busy_since: RefCell<BTreeMap<ReplicasetId, Instant>>,
     /// Grows whenever the plan so far becomes void.
     edition: Cell<u64>,
     /// Until it has found balance, moves that were made by hand count like any other.
@@ -65,9 +76,14 @@ pub struct Rebalancer {
     odd_total: Cell<Option<u64>>,
 }
 
-impl Default for Rebalancer {
-    fn default() -> Self {
-        Self {
+impl<H: Host> Rebalancer<H> {
+    pub fn new(context: &Rc<Context<H>>, role: &Rc<Role<H>>, mover: &Rc<Mover<H>>) -> Rc<Self> {
+        This::make(|this| Self {
+            host: context.host.clone(),
+            this,
+            context: context.clone(),
+            role: role.clone(),
+            mover: mover.clone(),
             service: Service::new("rebalancer"),
             ideal: RefCell::default(),
             sources: RefCell::default(),
@@ -77,13 +93,11 @@ impl Default for Rebalancer {
             is_levelling: Cell::default(),
             misplaced: Cell::default(),
             odd_total: Cell::default(),
-        }
+        })
     }
-}
 
-impl<H: Host> Storage<H> {
     async fn upstream_load(&self, link: &H::Link, id: &ReplicasetId) -> Result<LoadReport> {
-        let (host, busy_since) = (&self.host, &self.rebalancer.busy_since);
+        let (host, busy_since) = (&self.host, &self.busy_since);
         let refusal = match host.ask(link, host.after(ANSWER_TIME), RequestState {}).await {
             Ok(UpstreamLoad { bucket_active_count, bucket_pinned_count: pinned }) => {
                 busy_since.borrow_mut().remove(id);
@@ -101,7 +115,7 @@ impl<H: Host> Storage<H> {
     }
 
     async fn fetch_load(&self, config: &Config, id: &ReplicasetId) -> Result<LoadReport> {
-        let (host, is_levelling) = (&self.host, Some(self.rebalancer.is_levelling.get()));
+        let (host, is_levelling) = (&self.host, self.is_levelling.get());
         let fetch = async |link: H::Link| match link.kind() {
             Some(Kind::Ours) => {
                 let question = RebalancerLoad { timeout: WAIT_TIME, is_levelling };
@@ -113,13 +127,13 @@ impl<H: Host> Storage<H> {
     }
 
     async fn assign(&self, source: &ReplicasetId, assignment: RebalancerAssign) -> Result {
-        let (host, edition) = (&self.host, self.rebalancer.edition.get());
+        let (host, edition) = (&self.host, self.edition.get());
         let link = host.link(source, None, host.after(CONNECT_TIME)).await?;
         let deadline = host.after(ANSWER_TIME);
-        if edition != self.rebalancer.edition.get() {
+        if edition != self.edition.get() {
             return Ok(());
         } else if link.kind() == Some(Kind::Ours) {
-            self.rebalancer.sources.borrow_mut().insert(source.clone());
+            self.sources.borrow_mut().insert(source.clone());
             return host.ask(&link, deadline, assignment).await.map(drop);
         }
         let (mut routes, mut room) = (assignment.routes, UPSTREAM_ROUTE_BUCKETS);
@@ -142,7 +156,7 @@ impl<H: Host> Storage<H> {
         chosen: &[Shipment],
         reports: &Reports,
     ) -> Option<String> {
-        self.rebalancer.service.set_activity("handing out routes");
+        self.service.set_activity("handing out routes");
         let assignments = plan.moves.chunk_by(|a, b| a.from == b.from).map(async |moves| {
             let (from, routes) = (&moves[0].from, moves.iter().map(|m| (m.to.clone(), m.count)));
             let own = chosen.iter().filter(|shipment| shipment.from == *from);
@@ -160,16 +174,16 @@ impl<H: Host> Storage<H> {
         join_all(assignments).await.into_iter().flatten().next()
     }
 
-    pub(super) async fn rebalancer_step(&self) -> Next {
+    pub async fn rebalancer_step(&self) -> Next {
         if !self.mover.is_enabled() {
             return Next::after(FOREVER);
         }
-        let (state, config) = (&self.rebalancer, self.place().config.clone());
-        let (edition, was_levelling) = (state.edition.get(), state.is_levelling.get());
-        state.service.set_activity("gathering loads");
+        let config = self.context.place().config.clone();
+        let (edition, was_levelling) = (self.edition.get(), self.is_levelling.get());
+        self.service.set_activity("gathering loads");
         let answers = join_all(config.sharding.keys().map(|id| self.fetch_load(&config, id))).await;
-        if edition != state.edition.get() || was_levelling != state.is_levelling.get() {
-            return Next::after(0.0);
+        if edition != self.edition.get() || was_levelling != self.is_levelling.get() {
+            return Next::after(Duration::ZERO);
         }
         let mut reports = Reports::new();
         for (id, answer) in config.sharding.keys().zip(answers) {
@@ -181,12 +195,12 @@ impl<H: Host> Storage<H> {
         let blocker = reports.values().find_map(|report| report.blocker.clone());
         let busy = || reports.values().filter(|report| report.is_busy);
         if busy().any(|report| !report.is_stuck) {
-            return Next { pause: blocker.is_none().then_some(0.0), problem: blocker };
+            return Next { pause: blocker.is_none().then_some(Duration::ZERO), problem: blocker };
         }
         let total = reports.values().map(|report| u64::from(report.buckets)).sum();
         if total != u64::from(config.bucket_count) {
             // Loads are not read at one instant, so a bucket may have been counted twice or missed.
-            let is_certain = state.odd_total.replace(Some(total)) == Some(total) && total > 0;
+            let is_certain = self.odd_total.replace(Some(total)) == Some(total) && total > 0;
             let count = config.bucket_count;
             let text = format!(
                 "the replicasets in the config hold {total} buckets, but bucket_count is {count}"
@@ -195,11 +209,11 @@ impl<H: Host> Storage<H> {
                 busy().find_map(|r| r.blocker.clone()).or(is_certain.then_some(text)),
             );
         }
-        state.odd_total.set(None);
+        self.odd_total.set(None);
         let basis = self.gather_basis(&config, &reports).await;
         match basis {
-            _ if edition != state.edition.get() || was_levelling != state.is_levelling.get() => {
-                Next::after(0.0)
+            _ if edition != self.edition.get() || was_levelling != self.is_levelling.get() => {
+                Next::after(Duration::ZERO)
             }
             None => Next::retry(blocker),
             Some(basis) => self.rebalance(&config, &reports, &basis, blocker).await,
@@ -214,50 +228,51 @@ impl<H: Host> Storage<H> {
         basis: &Basis,
         blocker: Option<String>,
     ) -> Next {
-        let state = &self.rebalancer;
         let is_any_stuck = reports.values().any(|report| report.is_busy);
         let (next, chosen) = basis.plan(config, reports);
-        state.ideal.replace(Some(next.ideal.clone()));
-        state.sources.borrow_mut().retain(|id| reports.get(id).is_some_and(|r| r.is_busy));
+        self.ideal.replace(Some(next.ideal.clone()));
+        self.sources.borrow_mut().retain(|id| reports.get(id).is_some_and(|r| r.is_busy));
         if next.moves.is_empty() || basis.is_balanced_but_for_hands(config, reports) {
             if is_any_stuck {
                 return Next::retry(blocker);
             } else if let Basis::DrainsOnly(reason) = basis {
                 return Next { pause: Some(SIZES_PAUSE), problem: Some(reason.clone()) };
             }
-            state.is_levelling.set(false);
+            self.is_levelling.set(false);
             let is_held = reports.values().any(|r| r.pinned > 0 && r.pinned == r.buckets);
             return Next::after(if is_held { PINNED_PAUSE } else { IDLE_PAUSE });
         }
-        state.is_levelling.set(true);
+        self.is_levelling.set(true);
         if let Some(failure) = self.hand_out(&next, &chosen, reports).await {
             return Next::retry(Some(failure));
         }
         // Routes that come back with nothing moved are not handed out again at full speed.
         let misplaced = Some(next.moves.iter().map(|step| step.count).sum());
-        let has_progressed = state.misplaced.replace(misplaced) != misplaced;
-        Next { pause: (has_progressed && blocker.is_none()).then_some(0.0), problem: blocker }
+        let has_progressed = self.misplaced.replace(misplaced) != misplaced;
+        Next {
+            pause: (has_progressed && blocker.is_none()).then_some(Duration::ZERO),
+            problem: blocker,
+        }
     }
 
     /// Takes back the routes that have been handed out, and plans anew.
-    pub(super) fn void_plan(&self) {
-        let state = &self.rebalancer;
-        state.edition.update(|edition| edition + 1);
-        state.ideal.take();
-        state.service.wake();
-        for source in state.sources.take() {
-            self.spawn("recall", async move |storage| {
-                let (host, deadline) = (&storage.host, storage.host.after(ANSWER_TIME));
+    pub fn void_plan(&self) {
+        self.edition.update(|edition| edition + 1);
+        self.ideal.take();
+        self.service.wake();
+        for source in self.sources.take() {
+            self.this.spawn(&self.host, "recall", async move |this| {
+                let (host, deadline) = (&this.host, this.host.after(ANSWER_TIME));
                 let recall = async |link| host.ask(&link, deadline, RebalancerRecall {}).await;
-                _ = host.with_master(&storage.place().config, &source, deadline, recall).await;
+                _ = host.with_master(&this.context.place().config, &source, deadline, recall).await;
             });
         }
     }
 
     /// `rebalancer_wakeup`: plans now, and evens out what was moved by hand too.
     pub fn wake_rebalancer(&self) {
-        self.rebalancer.is_levelling.set(self.rebalancer.service.is_running());
-        self.rebalancer.service.wake();
+        self.is_levelling.set(self.service.is_running());
+        self.service.wake();
     }
 
     /// While any master is disabled, the rebalancer makes no new plan.

@@ -3,64 +3,50 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::Serialize;
 
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
 use crate::limits::BATCH_ROWS;
+use crate::protocol::error::{Code, Error, Result};
+use crate::protocol::network::Level;
+use crate::protocol::time::{FOREVER, Instant, in_seconds, seconds};
+use crate::protocol::wait::{Finally, Wait};
+use crate::protocol::wire::{Choice, Routes};
 use crate::rebalancer::by_hand::ByHand;
 use crate::rebalancer::plan::fits_batch;
-use crate::storage::error::refusal;
-use crate::storage::host::{FOREVER, Host, Level, Time};
-use crate::storage::service::{Next, Service};
-use crate::storage::transfer::{SendOptions, Sent, Volume};
-use crate::storage::wait::{Finally, Wait};
-use crate::storage::{Code, Error, Result, Storage};
+use crate::storage::context::service::{Next, Service};
+use crate::storage::context::{Context, This};
+use crate::storage::host::Host;
+use crate::storage::records::Records;
+use crate::storage::role::Role;
+use crate::storage::transfer::Volume;
+use crate::storage::transfer::outgoing::Sender;
+use crate::storage::transfer::source::{SendOptions, Sent};
 
 /// A bucket refuses writes while it waits for those under way, so the first wait is short, and
 /// other buckets are tried before a longer one. The same goes for map-reduce calls.
-const FIRST_PATIENCE: Time = 0.2;
-const LONGEST_PATIENCE: Time = 60.0;
-const FIRST_BACKOFF: Time = 0.05;
-const LONGEST_BACKOFF: Time = 10.0;
+const FIRST_PATIENCE: Duration = seconds(0.2);
+const LONGEST_PATIENCE: Duration = seconds(60.0);
+const FIRST_BACKOFF: Duration = seconds(0.05);
+const LONGEST_BACKOFF: Duration = seconds(10.0);
 /// After this many failures in a row a route is handed back, to be planned again.
 const MOST_FAILURES: u32 = 5;
 /// A failure is still reported for this long after its route has gone.
-const FAILURE_MEMORY: Time = 15.0;
+const FAILURE_MEMORY: Duration = seconds(15.0);
 /// How many buckets, beyond those that have failed, a batch is chosen from.
 const CANDIDATES: usize = 100;
-
-/// A number of buckets for each destination.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Routes(pub BTreeMap<ReplicasetId, u32>);
-
-/// Lua sends an empty table as an array.
-impl<'de> Deserialize<'de> for Routes {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "a whole number of buckets for each replicaset")]
-        enum Table {
-            Map(BTreeMap<ReplicasetId, u32>),
-            Empty([u32; 0]),
-        }
-        Ok(match Table::deserialize(from)? {
-            Table::Map(routes) => Self(routes),
-            Table::Empty([]) => Self::default(),
-        })
-    }
-}
-
-/// The very buckets that a plan by bytes wants each destination to get.
-pub type Choice = Vec<(ReplicasetId, VecDeque<BucketId>)>;
 
 /// What has gone wrong lately with one destination.
 struct Setback {
     code: Code,
     failures: u32,
-    retry_at: Time,
-    failed_at: Time,
+    retry_at: Instant,
+    failed_at: Instant,
     text: String,
 }
 
@@ -68,18 +54,20 @@ struct Setback {
 #[derive(Clone, Copy)]
 struct Run {
     moved: Volume,
-    started_at: Time,
-    last_at: Time,
+    started_at: Instant,
+    last_at: Instant,
 }
 
 /// A run, as the status shows it.
 #[derive(Clone, Debug, Serialize)]
-pub struct Progress {
+pub struct SenderProgress {
     left: u32,
     #[serde(flatten)]
     moved: Volume,
-    age: Time,
-    idle: Time,
+    #[serde(with = "in_seconds")]
+    age: Duration,
+    #[serde(with = "in_seconds")]
+    idle: Duration,
     blocker: Option<String>,
     /// The blocker is that this destination has no room.
     full: Option<ReplicasetId>,
@@ -93,11 +81,17 @@ struct Troubles {
     /// How often in a row map-reduce calls have kept their turn.
     lost_turns: u32,
     /// The byte rate allows the next transfer from this time on.
-    resume_at: Time,
+    resume_at: Instant,
 }
 
-pub struct Mover {
-    pub service: Service,
+pub struct Mover<H: Host> {
+    host: H,
+    this: This<Self>,
+    context: Rc<Context<H>>,
+    role: Rc<Role<H>>,
+    records: Rc<Records<H>>,
+    sender: Rc<Sender<H>>,
+    pub service: Rc<Service>,
     routes: RefCell<Routes>,
     /// Any buckets will do for a route that is not here.
     choice: RefCell<BTreeMap<ReplicasetId, VecDeque<BucketId>>>,
@@ -110,9 +104,24 @@ pub struct Mover {
     is_enabled: Cell<bool>,
 }
 
-impl Default for Mover {
-    fn default() -> Self {
-        Self {
+fn doubled(first: Duration, doublings: u32, longest: Duration) -> Duration {
+    (first * (1 << doublings.min(30))).min(longest)
+}
+
+impl<H: Host> Mover<H> {
+    pub fn new(
+        context: &Rc<Context<H>>,
+        role: &Rc<Role<H>>,
+        records: &Rc<Records<H>>,
+        sender: &Rc<Sender<H>>,
+    ) -> Rc<Self> {
+        This::make(|this| Self {
+            host: context.host.clone(),
+            this,
+            context: context.clone(),
+            role: role.clone(),
+            records: records.clone(),
+            sender: sender.clone(),
             service: Service::new("routes_applier"),
             routes: RefCell::default(),
             choice: RefCell::default(),
@@ -122,15 +131,9 @@ impl Default for Mover {
             sent_by_hand: RefCell::default(),
             is_sending: Cell::default(),
             is_enabled: Cell::new(true),
-        }
+        })
     }
-}
 
-fn doubled(first: Time, doublings: u32, longest: Time) -> Time {
-    (first * f64::from(1 << doublings.min(30))).min(longest)
-}
-
-impl Mover {
     pub fn is_busy(&self) -> bool {
         self.is_sending.get() || self.has_routes()
     }
@@ -143,15 +146,15 @@ impl Mover {
         !self.routes.borrow().0.is_empty()
     }
 
-    pub(super) fn routes(&self) -> Routes {
+    pub fn routes(&self) -> Routes {
         self.routes.borrow().clone()
     }
 
-    pub(super) fn choose(&self, choice: Choice) {
+    pub fn choose(&self, choice: Choice) {
         self.choice.replace(choice.into_iter().collect());
     }
 
-    pub(in crate::storage) fn drop_routes(&self) {
+    pub fn drop_routes(&self) {
         self.routes.take();
         self.choice.take();
         self.edition.update(|edition| edition + 1);
@@ -159,24 +162,24 @@ impl Mover {
     }
 
     /// At a new config or role.
-    pub(in crate::storage) fn start_afresh(&self) {
+    pub fn start_afresh(&self) {
         self.drop_routes();
         self.troubles.take();
         self.sent_by_hand.take();
     }
 
-    pub(super) fn set_enabled(&self, is_enabled: bool) {
+    pub fn set_enabled(&self, is_enabled: bool) {
         self.is_enabled.set(is_enabled);
         if !is_enabled {
             self.drop_routes();
         }
     }
 
-    pub(in crate::storage) fn note_sent_by_hand(&self, id: BucketId, destination: &ReplicasetId) {
+    pub fn note_sent_by_hand(&self, id: BucketId, destination: &ReplicasetId) {
         self.sent_by_hand.borrow_mut().note(id, destination);
     }
 
-    pub(in crate::storage) fn sent_by_hand(&self, should_forget: bool) -> ByHand {
+    pub fn sent_by_hand(&self, should_forget: bool) -> ByHand {
         if should_forget {
             self.sent_by_hand.take();
         }
@@ -197,23 +200,21 @@ impl Mover {
     }
 
     /// The destination whose turn it is, what it is still to get, and when it may be tried.
-    fn next_route(&self, now: Time) -> Option<(ReplicasetId, u32, Time)> {
+    fn next_route(&self, now: Instant) -> Option<(ReplicasetId, u32, Instant)> {
         let (routes, troubles) = (self.routes.borrow(), self.troubles.borrow());
         let due = |id| troubles.setbacks.get(id).map_or(now, |setback| setback.retry_at.max(now));
         let (id, left) =
-            routes.0.iter().min_by(|a, b| due(a.0).total_cmp(&due(b.0)).then(b.1.cmp(a.1)))?;
+            routes.0.iter().min_by(|a, b| due(a.0).cmp(&due(b.0)).then(b.1.cmp(a.1)))?;
         Some((id.clone(), *left, due(id).max(troubles.resume_at)))
     }
-}
 
-impl<H: Host> Storage<H> {
-    pub(in crate::storage) fn apply_routes(&self, routes: Routes) -> Result {
-        let (place, mover) = (self.place(), &self.mover);
+    pub fn apply_routes(&self, routes: Routes) -> Result {
+        let place = self.context.place();
         if place.own().lock {
-            return Err(refusal!(ReplicasetIsLocked));
+            return Err(Error::ReplicasetIsLocked);
         }
-        self.authority()?;
-        if mover.is_busy() {
+        self.role.authority()?;
+        if self.is_busy() {
             return Err(Error::plain("This storage is still carrying out its last routes"));
         }
         let check =
@@ -223,27 +224,28 @@ impl<H: Host> Storage<H> {
         for (id, count) in &checked {
             self.host.log(Level::Info, "sending to replicaset %s: %s buckets", &[id, count]);
         }
-        mover.drop_routes();
-        mover.routes.replace(Routes(checked));
+        self.drop_routes();
+        self.routes.replace(Routes(checked));
         let now = self.host.now();
-        mover.run.set(Some(Run { moved: Volume::default(), started_at: now, last_at: now }));
+        self.run.set(Some(Run { moved: Volume::default(), started_at: now, last_at: now }));
         self.run_mover();
         Ok(())
     }
 
-    pub(in crate::storage) fn run_mover(&self) {
-        if self.mover.has_routes() {
-            self.set_running(|s| &s.mover.service, true, async |s| s.mover_step().await);
+    pub fn run_mover(&self) {
+        if self.has_routes() {
+            self.this
+                .set_running(&self.host, &self.service, true, async |this| this.mover_step().await);
         }
     }
 
     /// The first few active buckets that may go to a destination.
     fn candidates(&self, destination: &ReplicasetId, most: usize) -> Vec<BucketId> {
-        let mut choice = self.mover.choice.borrow_mut();
+        let mut choice = self.choice.borrow_mut();
         let Some(chosen) = choice.get_mut(destination) else {
             return self.host.list(Status::Active, most);
         };
-        let is_active = |id: &BucketId| self.status(*id) == Some(Status::Active);
+        let is_active = |id: &BucketId| self.records.status(*id) == Some(Status::Active);
         let ids: Vec<_> =
             std::iter::from_fn(|| chosen.pop_front()).filter(is_active).take(most).collect();
         ids.iter().rev().for_each(|&id| chosen.push_front(id));
@@ -252,13 +254,13 @@ impl<H: Host> Storage<H> {
 
     /// Active buckets that are small together, those that promise the least trouble first.
     async fn choose_batch(&self, destination: &ReplicasetId, most: u32) -> Result<Vec<BucketId>> {
-        let (mover, config) = (&self.mover, self.place().config.clone());
-        let struck = mover.troubles.borrow().strikes.len();
+        let config = self.context.place().config.clone();
+        let struck = self.troubles.borrow().strikes.len();
         let mut ids = self.candidates(destination, CANDIDATES + struck);
-        ids.retain(|&id| !self.is_busy(id));
-        ids.sort_by_cached_key(|&id| (mover.strikes(id), self.host.references(id).writes > 0, id));
+        ids.retain(|&id| !self.records.is_busy(id));
+        ids.sort_by_cached_key(|&id| (self.strikes(id), self.host.references(id).writes > 0, id));
         // A bucket that has failed goes alone.
-        let untried = ids.iter().take_while(|&&id| mover.strikes(id) == 0).count();
+        let untried = ids.iter().take_while(|&&id| self.strikes(id) == 0).count();
         ids.truncate(untried.min(most.min(config.rebalancer_max_sending) as usize).max(1));
         if ids.len() > 1 {
             let (mut buckets, mut rows) = (0, 0);
@@ -277,24 +279,23 @@ impl<H: Host> Storage<H> {
         destination: &ReplicasetId,
         ids: &[BucketId],
         moved: Volume,
-        started: Time,
+        started: Instant,
     ) {
         let (rate, last_at) =
-            (self.place().config.rebalancer_max_bytes_per_second, self.host.now());
-        self.mover
-            .run
-            .update(|run| run.map(|run| Run { moved: run.moved.plus(moved), last_at, ..run }));
-        let mut troubles = self.mover.troubles.borrow_mut();
+            (self.context.place().config.rebalancer_max_bytes_per_second, self.host.now());
+        self.run.update(|run| run.map(|run| Run { moved: run.moved.plus(moved), last_at, ..run }));
+        let mut troubles = self.troubles.borrow_mut();
         troubles.setbacks.remove(destination);
         troubles.strikes.retain(|id, _| !ids.contains(id));
         troubles.lost_turns = 0;
-        troubles.resume_at = rate.map_or(0.0, |rate| started + moved.bytes as f64 / rate);
+        troubles.resume_at =
+            rate.map_or(Instant::LONG_AGO, |rate| started + seconds(moved.bytes as f64 / rate));
     }
 
     /// Returns whether the route should be handed back.
     fn note_failure(&self, destination: &ReplicasetId, error: &Error, held: &[BucketId]) -> bool {
-        let (from, cause) = (&self.place().replicaset, self.host.describe(error));
-        let mut troubles = self.mover.troubles.borrow_mut();
+        let (from, cause) = (&self.context.place().replicaset, self.host.describe(error));
+        let mut troubles = self.troubles.borrow_mut();
         for id in held.iter().copied().chain(error.bucket()) {
             *troubles.strikes.entry(id).or_default() += 1;
         }
@@ -315,89 +316,94 @@ impl<H: Host> Storage<H> {
     }
 
     async fn send_some(&self, destination: &ReplicasetId, left: u32) {
-        let (mover, edition, started) = (&self.mover, self.mover.edition.get(), self.host.now());
+        let (edition, started) = (self.edition.get(), self.host.now());
         let (batch, sent) = match self.choose_batch(destination, left).await {
-            _ if edition != mover.edition.get() => return,
-            Ok(batch) if batch.is_empty() => return mover.shorten(edition, destination, left),
+            _ if edition != self.edition.get() => return,
+            Ok(batch) if batch.is_empty() => return self.shorten(edition, destination, left),
             Ok(batch) => {
                 let options = SendOptions {
-                    timeout: self.place().config.rebalancer_bucket_send_timeout.unwrap_or(FOREVER),
+                    timeout: self
+                        .context
+                        .place()
+                        .config
+                        .rebalancer_bucket_send_timeout
+                        .map_or(FOREVER, seconds),
                     drain_timeout: doubled(
                         FIRST_PATIENCE,
-                        mover.strikes(batch[0]),
+                        self.strikes(batch[0]),
                         LONGEST_PATIENCE,
                     ),
                     turn_timeout: doubled(
                         FIRST_PATIENCE,
-                        mover.troubles.borrow().lost_turns,
+                        self.troubles.borrow().lost_turns,
                         LONGEST_PATIENCE,
                     ),
                     is_paced: true,
                     ..SendOptions::default()
                 };
-                let sent = self.send(&batch, destination.as_str(), options).await;
+                let sent = self.sender.send(&batch, destination.as_str(), options).await;
                 (batch, sent)
             }
             Err(error) => (Vec::new(), Sent { error: Some(error), ..Sent::default() }),
         };
         if sent.have_left {
-            mover.shorten(edition, destination, batch.len() as u32);
+            self.shorten(edition, destination, batch.len() as u32);
         }
         match &sent.error {
             None => self.note_success(destination, &batch, sent.volume, started),
             Some(error) if self.note_failure(destination, error, &sent.held) => {
-                mover.shorten(edition, destination, left);
+                self.shorten(edition, destination, left);
             }
             Some(_) => {}
         }
     }
 
     async fn mover_step(&self) -> Next {
-        let (mover, now) = (&self.mover, self.host.now());
-        if let Some((destination, left, due_at)) = mover.next_route(now) {
+        let now = self.host.now();
+        if let Some((destination, left, due_at)) = self.next_route(now) {
             if due_at > now {
                 return Next { pause: Some(due_at - now), problem: self.sender_blocker() };
             }
-            mover.service.set_activity("applying routes");
-            mover.is_sending.set(true);
-            let _done = Finally(|| mover.is_sending.set(false));
+            self.service.set_activity("applying routes");
+            self.is_sending.set(true);
+            let _done = Finally(|| self.is_sending.set(false));
             self.send_some(&destination, left).await;
         }
-        if !mover.has_routes() {
-            mover.service.stop();
-            self.changed.announce();
+        if !self.has_routes() {
+            self.service.stop();
+            self.context.changed.announce();
         }
-        Next { pause: Some(0.0), problem: self.sender_blocker() }
+        Next { pause: Some(Duration::ZERO), problem: self.sender_blocker() }
     }
 
     /// Why buckets are not leaving, if a transfer is held up or has failed lately; and the
     /// destination, if the reason is that it has no room.
     fn hindrance(&self) -> Option<(String, Option<ReplicasetId>)> {
-        let (routes, troubles) = (self.mover.routes.borrow(), self.mover.troubles.borrow());
+        let (routes, troubles) = (self.routes.borrow(), self.troubles.borrow());
         let is_current = |(id, setback): &(&ReplicasetId, &Setback)| {
             let is_recent = self.host.now() < setback.failed_at + FAILURE_MEMORY;
             // A destination may only be busy with other sources.
             setback.code != Code::TooManyReceiving && (routes.0.contains_key(*id) || is_recent)
         };
-        self.held_bucket().map(|text| (text, None)).or_else(|| {
+        self.sender.held_bucket().map(|text| (text, None)).or_else(|| {
             let (id, setback) = troubles.setbacks.iter().find(is_current)?;
             Some((setback.text.clone(), (setback.code == Code::NoRoom).then(|| id.clone())))
         })
     }
 
-    pub(in crate::storage) fn sender_blocker(&self) -> Option<String> {
+    pub fn sender_blocker(&self) -> Option<String> {
         self.hindrance().map(|(text, _)| text)
     }
 
-    pub(in crate::storage) fn sender_progress(&self) -> Option<Progress> {
-        let (run, now) = (self.mover.run.get(), self.host.now());
+    pub fn sender_progress(&self) -> Option<SenderProgress> {
+        let (run, now) = (self.run.get(), self.host.now());
         let (blocker, full) = self.hindrance().unzip();
         if run.is_none() && blocker.is_none() {
             return None;
         }
         let run = run.unwrap_or(Run { moved: Volume::default(), started_at: now, last_at: now });
-        Some(Progress {
-            left: self.mover.routes.borrow().0.values().fold(0, |sum, n| n.saturating_add(sum)),
+        Some(SenderProgress {
+            left: self.routes.borrow().0.values().fold(0, |sum, n| n.saturating_add(sum)),
             moved: run.moved,
             age: now - run.started_at,
             idle: now - run.last_at,

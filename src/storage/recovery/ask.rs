@@ -1,23 +1,29 @@
 //! Asks other masters about buckets until there is a verdict on each.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::Asker;
-use super::verdict::{Answer, Evidence, Sighting, Verdict, judge};
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, Status};
 use crate::config::ReplicasetId;
-use crate::storage::host::{Host, Kind, Link, Time};
-use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
-use crate::storage::wire::{BucketSightings, RecoveryBucketStat};
-use crate::storage::{Result, Storage};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::{Kind, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::seconds;
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{Asker, BucketReport, GetBucketReports, RecoveryBucketStat};
+use crate::storage::context::Context;
+use crate::storage::host::{RecordStore, Replication, RoleControl};
+use crate::storage::records::Records;
+use crate::storage::recovery::verdict::{Answer, Evidence, Verdict, judge};
+use crate::storage::role::Role;
 
-const CONNECT_TIME: Time = 1.0;
-const ANSWER_TIME: Time = 3.0;
-const SYNC_TIME: Time = 1.0;
+const CONNECT_TIME: Duration = seconds(1.0);
+const ANSWER_TIME: Duration = seconds(3.0);
+const SYNC_TIME: Duration = seconds(1.0);
 /// Upstream's storages take one request for each bucket, and this many are sent at once.
 const UPSTREAM_WINDOW: usize = 64;
 
@@ -38,14 +44,35 @@ pub struct Decision {
 /// The cases to ask each replicaset about, by their positions.
 type Questions = BTreeMap<ReplicasetId, Vec<usize>>;
 
-impl<H: Host> Storage<H> {
+/// Finds out from the other masters what has become of buckets.
+pub struct Inquiry<H: RecordStore + Replication + RoleControl> {
+    host: H,
+    context: Rc<Context<H>>,
+    role: Rc<Role<H>>,
+    records: Rc<Records<H>>,
+}
+
+impl<H: RecordStore + Replication + RoleControl> Inquiry<H> {
+    pub fn new(context: &Rc<Context<H>>, role: &Rc<Role<H>>, records: &Rc<Records<H>>) -> Rc<Self> {
+        Rc::new(Self {
+            host: context.host.clone(),
+            context: context.clone(),
+            role: role.clone(),
+            records: records.clone(),
+        })
+    }
+
     /// Also says whether the config there has a replicaset that this one lacks.
-    async fn ask_ours(&self, link: &H::Link, ids: &[BucketId]) -> Result<(Vec<Sighting>, bool)> {
-        let place = self.place();
-        let question = BucketSightings {
+    async fn ask_ours(
+        &self,
+        link: &H::Link,
+        ids: &[BucketId],
+    ) -> Result<(Vec<BucketReport>, bool)> {
+        let place = self.context.place();
+        let question = GetBucketReports {
             ids: ids.to_vec(),
             roster_digest: place.roster_digest().to_owned(),
-            asker: Some(Asker { is_heir: !self.is_caught_up() }),
+            asker: Asker { is_provisional: !self.role.is_caught_up() },
         };
         let mut answer = self.host.ask(link, self.host.after(ANSWER_TIME), question).await?;
         // An old record may know a replicaset by its UUID.
@@ -61,7 +88,7 @@ impl<H: Host> Storage<H> {
         Ok((answer.buckets, knows_more))
     }
 
-    async fn ask_upstream(&self, link: &H::Link, ids: &[BucketId]) -> Result<Vec<Sighting>> {
+    async fn ask_upstream(&self, link: &H::Link, ids: &[BucketId]) -> Result<Vec<BucketReport>> {
         let mut stats = Vec::new();
         for window in ids.chunks(UPSTREAM_WINDOW) {
             let deadline = self.host.after(ANSWER_TIME);
@@ -73,7 +100,7 @@ impl<H: Host> Storage<H> {
         }
         let is_unreplicated =
             stats.iter().any(Option::is_some) && !self.host.sync_peer(link, SYNC_TIME).await?;
-        let sightings = stats.into_iter().map(|stat| Sighting {
+        let reports = stats.into_iter().map(|stat| BucketReport {
             is_busy: stat.as_ref().is_some_and(|stat| stat.is_transfering == Some(true)),
             record: stat.map(|s| Record {
                 status: s.status,
@@ -81,9 +108,9 @@ impl<H: Host> Storage<H> {
                 generation: s.generation,
             }),
             is_unreplicated,
-            ..Sighting::default()
+            ..BucketReport::default()
         });
-        Ok(sightings.collect())
+        Ok(reports.collect())
     }
 
     /// One replicaset's answer about each of the buckets.
@@ -92,25 +119,25 @@ impl<H: Host> Storage<H> {
         named: &ReplicasetId,
         ids: Vec<BucketId>,
     ) -> Result<Vec<Answer>> {
-        let place = self.place();
+        let place = self.context.place();
         let known = place.find(named.as_str()).ok();
-        let (mut sightings, mut knows_more) = (vec![Sighting::default(); ids.len()], false);
+        let (mut reports, mut knows_more) = (vec![BucketReport::default(); ids.len()], false);
         if let Some(replicaset) = known {
             let ask = async |link: H::Link| match link.kind() {
                 Some(Kind::Ours) => self.ask_ours(&link, &ids).await,
                 _ => Ok((self.ask_upstream(&link, &ids).await?, false)),
             };
             let deadline = self.host.after(CONNECT_TIME);
-            (sightings, knows_more) =
+            (reports, knows_more) =
                 self.host.with_master(&place.config, replicaset, deadline, ask).await?;
         }
-        if sightings.len() != ids.len() {
-            return Err(crate::storage::Error::plain("its answer does not cover every bucket"));
+        if reports.len() != ids.len() {
+            return Err(Error::plain("its answer does not cover every bucket"));
         }
         let (replicaset, is_unknown) = (known.unwrap_or(named), known.is_none());
         let answer =
-            |sighting| Answer { replicaset: replicaset.clone(), sighting, is_unknown, knows_more };
-        Ok(sightings.into_iter().map(answer).collect())
+            |report| Answer { replicaset: replicaset.clone(), report, is_unknown, knows_more };
+        Ok(reports.into_iter().map(answer).collect())
     }
 
     /// Asks the replicasets at once. A case that cannot get an answer waits.
@@ -142,7 +169,7 @@ impl<H: Host> Storage<H> {
 
     /// Judges the open cases, and gathers what that asks for. Returns false once none is open.
     async fn hold_round(&self, cases: &mut [Case]) -> bool {
-        let (place, mut peers, mut surveyed) = (self.place(), Questions::new(), Vec::new());
+        let (place, mut peers, mut surveyed) = (self.context.place(), Questions::new(), Vec::new());
         for (i, case) in cases.iter_mut().enumerate().filter(|(_, case)| case.verdict.is_none()) {
             match (judge(&place.replicaset, &case.record, &case.evidence), &case.record.destination)
             {
@@ -168,36 +195,35 @@ impl<H: Host> Storage<H> {
     }
 
     /// Nothing is working on the bucket, and its record is still the one that was judged.
-    pub(in crate::storage) fn still_stands(&self, case: &Case) -> bool {
-        // A master that has gained authority may have given its word against an heir's verdict.
-        case.evidence.is_heir != self.is_caught_up()
-            && !self.is_busy(case.id)
+    pub fn still_stands(&self, case: &Case) -> bool {
+        // A master that has gained authority may have given its word against a provisional master's verdict.
+        case.evidence.is_provisional != self.role.is_caught_up()
+            && !self.records.is_busy(case.id)
             && self.host.record(case.id).as_ref() == Some(&case.record)
     }
 
     /// Returns what may be done, and why the first of the other buckets must wait. Busy buckets
     /// are left out.
-    pub(in crate::storage) async fn decide(
-        &self,
-        ids: &[BucketId],
-    ) -> (Vec<Decision>, Option<String>) {
-        let is_heir = !self.is_caught_up();
+    pub async fn decide(&self, ids: &[BucketId]) -> (Vec<Decision>, Option<String>) {
+        let is_provisional = !self.role.is_caught_up();
         let open_case = |&id: &BucketId| {
-            let record =
-                self.host.record(id).filter(|r| !r.status.is_writable() && !self.is_busy(id))?;
+            let record = self
+                .host
+                .record(id)
+                .filter(|r| !r.status.is_writable() && !self.records.is_busy(id))?;
             Some(Case {
                 id,
                 record,
-                evidence: Evidence { is_heir, ..Evidence::default() },
+                evidence: Evidence { is_provisional, ..Evidence::default() },
                 verdict: None,
             })
         };
         let (place, mut cases): (_, Vec<_>) =
-            (self.place(), ids.iter().filter_map(open_case).collect());
+            (self.context.place(), ids.iter().filter_map(open_case).collect());
         while self.hold_round(&mut cases).await {}
         let (mut decisions, mut problem) = (Vec::new(), None);
         // A survey under the old config may have missed a replicaset.
-        for mut case in cases.into_iter().filter(|_| self.is_at(&place)) {
+        for mut case in cases.into_iter().filter(|_| self.context.is_at(&place)) {
             match case.verdict.take() {
                 Some(Verdict::Become { status, owner }) => {
                     decisions.push(Decision { case, status, owner })

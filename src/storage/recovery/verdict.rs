@@ -1,6 +1,6 @@
 //! Settles a bucket that a broken transfer left behind, and says when a sent one may be deleted.
 //!
-//! Only a master with custody may ask or answer. The caller gathers what [`judge`] asks for and
+//! Only a master that may settle transfers may ask or answer. The caller gathers what [`judge`] asks for and
 //! calls it again, and acts only if its record has not changed.
 //!
 //! A transfer goes forward if a master of the source records `sent`, and back if one of the
@@ -8,37 +8,16 @@
 //! record is always safe. Writing the first one needs the word of a master on the other side who
 //! can rule the opposite out for its whole replicaset.
 
-use serde::{Deserialize, Serialize};
-
 use crate::bucket::state::Record;
 use crate::bucket::state::Status::{self, Active, Garbage, Readonly, Receiving, Sending, Sent};
 use crate::config::ReplicasetId;
+use crate::protocol::wire::BucketReport;
 
-/// What a master says about one bucket.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Sighting {
-    pub record: Option<Record>,
-    /// A transfer is running there, or a change of the record is not yet committed.
-    pub is_busy: bool,
-    /// Some replica there may still have an older record.
-    pub is_unreplicated: bool,
-    /// Only replicas that are gone do, and each of them has all the rows.
-    pub is_on_survivors: bool,
-    /// An instance there may have changed the record unseen.
-    pub is_in_doubt: bool,
-    /// That master ran its side of the transfer. For a destination: it gave a binding seal.
-    pub is_firsthand: bool,
-    /// The generation of a record that was deleted there lately. It keeps a bucket that hops
-    /// between replicasets from slipping past a survey.
-    pub deleted_generation: u64,
-}
-
-/// A sighting, and who gave it.
+/// A report, and who gave it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
     pub replicaset: ReplicasetId,
-    pub sighting: Sighting,
+    pub report: BucketReport,
     /// The replicaset is not in the asker's config, so nobody was asked. It may be gone, or new.
     pub is_unknown: bool,
     /// The config there has a replicaset that the asker's lacks, and that no survey covers.
@@ -46,17 +25,17 @@ pub struct Answer {
 }
 
 impl std::ops::Deref for Answer {
-    type Target = Sighting;
+    type Target = BucketReport;
 
-    fn deref(&self) -> &Sighting {
-        &self.sighting
+    fn deref(&self) -> &BucketReport {
+        &self.report
     }
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
     /// An instance here may have changed the record unseen.
-    pub is_heir: bool,
+    pub is_provisional: bool,
     /// From the replicaset that the record names.
     pub peer: Option<Answer>,
     /// From all the other replicasets, once for each survey made.
@@ -105,7 +84,7 @@ impl Answer {
     }
 }
 
-fn turn(status: Status) -> Verdict {
+fn becomes(status: Status) -> Verdict {
     Verdict::Become { status, owner: None }
 }
 
@@ -114,7 +93,7 @@ fn turn(status: Status) -> Verdict {
 pub fn judge(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdict {
     if record.destination.is_some() {
         let Some(peer) = &evidence.peer else { return Verdict::AskPeer };
-        if let Some(verdict) = by_peer(own, record, peer, evidence.is_heir) {
+        if let Some(verdict) = by_peer(own, record, peer, evidence.is_provisional) {
             return verdict;
         }
     }
@@ -134,9 +113,11 @@ pub fn judge(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdic
         (Receiving, Some(peer)) if peer.is_unknown => {
             peer.wait("was sending it, and is not in the config here")
         }
-        (Receiving, Some(peer)) if evidence.is_heir => peer.wait(UNDECIDED),
-        (Sending, Some(peer)) if evidence.is_heir && peer.is_in_doubt => peer.wait(UNDECIDED),
-        _ => turn(Active),
+        (Receiving, Some(peer)) if evidence.is_provisional => peer.wait(UNDECIDED),
+        (Sending, Some(peer)) if evidence.is_provisional && peer.is_in_doubt => {
+            peer.wait(UNDECIDED)
+        }
+        _ => becomes(Active),
     }
 }
 
@@ -157,11 +138,16 @@ fn give_up(record: &Record, owner: &Answer) -> Verdict {
         Sending | Readonly => {
             Verdict::Become { status: Sent, owner: Some(owner.replicaset.clone()) }
         }
-        _ => turn(Garbage),
+        _ => becomes(Garbage),
     }
 }
 
-fn by_peer(own: &ReplicasetId, record: &Record, peer: &Answer, is_heir: bool) -> Option<Verdict> {
+fn by_peer(
+    own: &ReplicasetId,
+    record: &Record,
+    peer: &Answer,
+    is_provisional: bool,
+) -> Option<Verdict> {
     if peer.newest_generation() > record.generation {
         return Some(give_up(record, peer));
     }
@@ -173,23 +159,29 @@ fn by_peer(own: &ReplicasetId, record: &Record, peer: &Answer, is_heir: bool) ->
     Some(match (record.status, theirs.status) {
         // A source that was not there may have lost `sent` with an instance that was removed,
         // which matters only if the one that is gone here has acted on it.
-        (Receiving, Sending) if peer.is_in_doubt || is_heir && !peer.is_firsthand => {
+        (Receiving, Sending) if peer.is_in_doubt || is_provisional && !peer.is_firsthand => {
             peer.wait(UNDECIDED)
         }
         // The source has not given the bucket up, and no longer will.
-        (Receiving, status) if status.is_readable() => turn(Garbage),
+        (Receiving, status) if status.is_readable() => becomes(Garbage),
         _ if !is_same_transfer => return None,
         (Receiving, Sent | Garbage) => {
             let is_for_us = |to: &ReplicasetId| to.as_str().eq_ignore_ascii_case(own.as_str());
-            turn(if theirs.destination.as_ref().is_none_or(is_for_us) { Active } else { Garbage })
+            becomes(if theirs.destination.as_ref().is_none_or(is_for_us) {
+                Active
+            } else {
+                Garbage
+            })
         }
         // After a binding seal, no master here takes the bucket back before the destination has
         // dropped it. A master with authority lets the destination do that.
-        (Sending, Receiving) if is_heir && peer.is_firsthand && !peer.is_in_doubt => turn(Sent),
-        (Sending, Receiving) if is_heir => peer.wait(UNDECIDED),
+        (Sending, Receiving) if is_provisional && peer.is_firsthand && !peer.is_in_doubt => {
+            becomes(Sent)
+        }
+        (Sending, Receiving) if is_provisional => peer.wait(UNDECIDED),
         // The destination decides, in one write, whether it has the bucket. The source follows.
         (Sending | Sent, Receiving) => peer.wait("has not yet kept or dropped its copy"),
-        (Sending, Garbage) if record.generation > 0 => turn(Active),
+        (Sending, Garbage) if record.generation > 0 => becomes(Active),
         (Sending | Sent, status) if status.is_readable() => give_up(record, peer),
         _ => return None,
     })
@@ -230,8 +222,8 @@ mod tests {
     fn says(replicaset: &str, record: Option<(Status, u64)>) -> Answer {
         let record =
             record.map(|(status, generation)| Record { status, destination: None, generation });
-        let sighting = Sighting { record, ..Sighting::default() };
-        Answer { replicaset: replicaset.into(), sighting, is_unknown: false, knows_more: false }
+        let report = BucketReport { record, ..BucketReport::default() };
+        Answer { replicaset: replicaset.into(), report, is_unknown: false, knows_more: false }
     }
 
     /// What a record of generation 1 becomes when all is heard, or `None` if it must wait.
@@ -239,9 +231,14 @@ mod tests {
         fate_of(false, status, peer, witness)
     }
 
-    fn fate_of(is_heir: bool, status: Status, peer: Answer, witness: Answer) -> Option<Status> {
+    fn fate_of(
+        is_provisional: bool,
+        status: Status,
+        peer: Answer,
+        witness: Answer,
+    ) -> Option<Status> {
         let surveys = vec![vec![witness]; EMPTY_SURVEYS];
-        let evidence = Evidence { is_heir, peer: Some(peer), surveys };
+        let evidence = Evidence { is_provisional, peer: Some(peer), surveys };
         match judge(&"own".into(), &record(status, 1), &evidence) {
             Verdict::Become { status, .. } => Some(status),
             Verdict::Wait { .. } => None,
@@ -254,17 +251,17 @@ mod tests {
         let (peer, nobody) = (says("peer", None), says("third", None));
         assert_eq!(fate(Sending, peer.clone(), says("third", Some((Active, 2)))), Some(Sent));
         let mut forgetful = peer.clone();
-        forgetful.sighting.deleted_generation = 2;
+        forgetful.report.deleted_generation = 2;
         assert_eq!(fate(Sending, forgetful, nobody.clone()), Some(Sent));
         assert_eq!(fate(Sending, peer, nobody), Some(Active));
     }
 
     #[test]
     fn a_transfer_is_decided_only_on_the_word_of_a_master_that_is_sure() {
-        let fate = |is_heir, status, theirs, is_firsthand, is_in_doubt| {
+        let fate = |is_provisional, status, theirs, is_firsthand, is_in_doubt| {
             let mut peer = says("peer", Some((theirs, 1)));
-            (peer.sighting.is_firsthand, peer.sighting.is_in_doubt) = (is_firsthand, is_in_doubt);
-            fate_of(is_heir, status, peer, says("third", None))
+            (peer.report.is_firsthand, peer.report.is_in_doubt) = (is_firsthand, is_in_doubt);
+            fate_of(is_provisional, status, peer, says("third", None))
         };
         assert_eq!(fate(true, Sending, Receiving, true, false), Some(Sent));
         assert_eq!(fate(true, Sending, Receiving, true, true), None);
@@ -292,7 +289,7 @@ mod tests {
     fn a_source_keeps_its_rows_until_all_of_the_owners_replicas_own_the_bucket() {
         let (owner, nobody) = (says("peer", Some((Active, 1))), says("third", None));
         let mut alone = owner.clone();
-        alone.sighting.is_unreplicated = true;
+        alone.report.is_unreplicated = true;
         assert_eq!(fate(Sending, alone.clone(), nobody.clone()), None);
         assert_eq!(fate(Sent, alone, nobody.clone()), None);
         assert_eq!(fate(Sent, says("peer", None), nobody.clone()), None);

@@ -3,4 +3,3 @@
 pub mod lease;
 pub mod replicas;
 pub mod survivors;
-pub mod vclock;

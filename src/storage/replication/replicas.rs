@@ -3,6 +3,8 @@
 
 use std::collections::BTreeSet;
 use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::{join_all, select};
@@ -11,32 +13,39 @@ use futures_util::stream::FuturesUnordered;
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::InstanceId;
-use crate::storage::error::refusal;
-use crate::storage::host::{Election, Host, Kind, Link, Time};
-use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
-use crate::storage::wire::{
-    BucketTestGc, BucketTestSend, Checkpoint, InUse, Position, Progress, ReplicaWait, Timeout,
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::{Kind, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::vclock::Vclock;
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{
+    BucketTestGc, BucketTestSend, Checkpoint, InUse, Position, ReplicaPosition, ReplicaWait,
+    Timeout,
 };
-use crate::storage::{Error, Result, Storage, Vclock};
+use crate::storage::context::Context;
+use crate::storage::host::{Election, RecordStore, Replication, RoleControl};
+use crate::storage::records::Records;
+use crate::storage::replication::survivors::Survivors;
+use crate::storage::role::Role;
 
 /// A replica that applies nothing for this long is given up on. One that is behind is waited for.
-const STALL_TIME: Time = 3.0;
+const STALL_TIME: Duration = seconds(3.0);
 /// One request waits at most this long at the other end.
-const ROUND_TIME: Time = 0.5;
+const ROUND_TIME: Duration = seconds(0.5);
 /// One that is out of reach may only be starting up, or have been tried a moment too early.
-const CONNECT_TIME: Time = 1.0;
+const CONNECT_TIME: Duration = seconds(1.0);
 /// Replication that has lost its connection is tried again every second.
-const RESUME_TIME: Time = 1.5;
+const RESUME_TIME: Duration = seconds(1.5);
 /// A `sync` with less time than this still gets it for this instance's own log.
-const FLUSH_TIME: Time = 0.5;
-const RESUME_PAUSE: Time = 0.02;
+const FLUSH_TIME: Duration = seconds(0.5);
+const RESUME_PAUSE: Duration = seconds(0.02);
 /// Bulk writes wait for the replicas after so many chunks, for this long at most.
 const PACE_CHUNKS: u32 = 16;
-const PACE_TIME: Time = 1.0;
+const PACE_TIME: Duration = seconds(1.0);
 
 fn blame(link: &impl Link, text: &str) -> Error {
-    refusal!(UnreachableReplica, link.label()).because(text)
+    Error::UnreachableReplica { replica: link.label(), reason: text.into() }
 }
 
 /// Keeps the replicas close behind bulk writes: their backlog takes their memory.
@@ -46,17 +55,36 @@ pub struct Pacer {
     position: std::cell::Cell<Option<Vclock>>,
 }
 
-impl<H: Host> Storage<H> {
+pub struct Replicas<H: RecordStore + Replication + RoleControl> {
+    pub(super) host: H,
+    pub(super) context: Rc<Context<H>>,
+    pub(super) role: Rc<Role<H>>,
+    pub(super) records: Rc<Records<H>>,
+    pub survivors: Survivors,
+}
+
+impl<H: RecordStore + Replication + RoleControl> Replicas<H> {
+    pub fn new(context: &Rc<Context<H>>, role: &Rc<Role<H>>, records: &Rc<Records<H>>) -> Rc<Self> {
+        Rc::new(Self {
+            host: context.host.clone(),
+            context: context.clone(),
+            role: role.clone(),
+            records: records.clone(),
+            survivors: Survivors::default(),
+        })
+    }
+
     /// The instances that could succeed this one.
-    pub(in crate::storage) fn others(&self) -> Vec<InstanceId> {
-        let place = self.place();
+    pub fn others(&self) -> Vec<InstanceId> {
+        let place = self.context.place();
         let ids = place.own().instances.keys();
         ids.filter(|id| **id != place.instance && !self.host.is_anonymous(id)).cloned().collect()
     }
 
-    async fn link_to(&self, instance: &InstanceId, deadline: Time) -> Result<H::Link> {
+    async fn link_to(&self, instance: &InstanceId, deadline: Instant) -> Result<H::Link> {
         let connect_by = deadline.min(self.host.after(CONNECT_TIME));
-        let link = self.host.link(&self.place().replicaset, Some(instance), connect_by).await?;
+        let link =
+            self.host.link(&self.context.place().replicaset, Some(instance), connect_by).await?;
         self.survivors.set_ours(self.survivors.are_ours() && link.kind() == Some(Kind::Ours));
         Ok(link)
     }
@@ -65,7 +93,7 @@ impl<H: Host> Storage<H> {
     async fn on_each<T>(
         &self,
         instances: &[InstanceId],
-        deadline: Time,
+        deadline: Instant,
         job: impl AsyncFn(&H::Link) -> Result<T>,
     ) -> Result<Vec<T>> {
         let links = join_all(instances.iter().map(|id| self.link_to(id, deadline))).await;
@@ -77,32 +105,33 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until this instance has reached a position.
-    pub(in crate::storage) async fn await_own(&self, position: &Vclock, deadline: Time) -> bool {
+    pub async fn await_own(&self, position: &Vclock, deadline: Instant) -> bool {
         while !self.host.vclock().covers(position) {
             if self.host.now() >= deadline {
                 return false;
             }
-            select(pin!(self.changed.next()), pin!(self.host.progress(deadline))).await;
+            select(pin!(self.context.changed.next()), pin!(self.host.progress(deadline))).await;
         }
         true
     }
 
     /// A replica's side of the wait: answers with its own position.
-    pub(in crate::storage) async fn answer_wait(
+    pub async fn answer_wait(
         &self,
         wanted: Vclock,
         master: u32,
-        timeout: Time,
-    ) -> Progress {
+        timeout: Duration,
+    ) -> ReplicaPosition {
         let (host, deadline) = (&self.host, self.host.after(timeout.min(ROUND_TIME)));
         let is_following = host.is_following(master);
         if is_following {
             self.await_own(&wanted, deadline).await;
         }
         // What it began to write as master is not in its position yet.
-        let is_final = host.until(&self.changed, deadline, || self.records.writes.get() == 0).await;
+        let is_final =
+            host.until(&self.context.changed, deadline, || !self.records.is_writing()).await;
         let vclock = (is_following && is_final).then(|| host.vclock());
-        Progress { vclock, is_master: self.is_master(), term: host.term() }
+        ReplicaPosition { vclock, is_master: self.role.is_master(), term: host.term() }
     }
 
     /// What an instance has confirmed of `wanted`, or `None` if it receives nothing from here.
@@ -117,22 +146,22 @@ impl<H: Host> Storage<H> {
         &self,
         link: &H::Link,
         wanted: &Vclock,
-        deadline: Time,
-    ) -> Result<Progress> {
+        deadline: Instant,
+    ) -> Result<ReplicaPosition> {
         let host = &self.host;
         if link.kind() != Some(Kind::Ours) {
             host.progress(deadline.min(host.after(RESUME_PAUSE))).await;
-            return Ok(Progress {
+            return Ok(ReplicaPosition {
                 vclock: self.confirmed(&link.instance(), wanted),
-                ..Progress::default()
+                ..ReplicaPosition::default()
             });
         }
         let answer_by = deadline.min(host.after(STALL_TIME));
         let question = ReplicaWait {
             wanted: wanted.clone(),
             master: host.number(),
-            timeout: (answer_by - host.now()) / 2.0,
-            are_ours: Some(self.survivors.are_ours()),
+            timeout: (answer_by - host.now()) / 2,
+            are_ours: self.survivors.are_ours(),
         };
         let answer = host.ask(link, answer_by, question).await?;
         if answer.is_master {
@@ -142,7 +171,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until this instance has what a replica has. It may have been master meanwhile.
-    async fn await_changes_of(&self, link: &H::Link, theirs: &Vclock, deadline: Time) -> Result {
+    async fn await_changes_of(&self, link: &H::Link, theirs: &Vclock, deadline: Instant) -> Result {
         if self.await_own(theirs, deadline.min(self.host.after(STALL_TIME))).await {
             return Ok(());
         }
@@ -155,12 +184,13 @@ impl<H: Host> Storage<H> {
         &self,
         link: &H::Link,
         wanted: &Vclock,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Option<u64>> {
         let host = &self.host;
         let (mut progress, mut progressed_at) = (None, host.now());
         loop {
-            let Progress { vclock, term, .. } = self.position_of(link, wanted, deadline).await?;
+            let ReplicaPosition { vclock, term, .. } =
+                self.position_of(link, wanted, deadline).await?;
             match vclock {
                 Some(position) if position.covers(wanted) => {
                     return self.await_changes_of(link, &position, deadline).await.map(|()| term);
@@ -181,10 +211,10 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until each instance has all that this one has now, and then runs `job` for it.
-    pub(in crate::storage) async fn await_each<T>(
+    pub async fn await_each<T>(
         &self,
         instances: &[InstanceId],
-        deadline: Time,
+        deadline: Instant,
         job: impl AsyncFn(&H::Link) -> Result<T>,
     ) -> Result<Vec<T>> {
         let wanted = self.host.vclock();
@@ -200,7 +230,7 @@ impl<H: Host> Storage<H> {
     async fn await_quorum(
         &self,
         election: Election,
-        deadline: Time,
+        deadline: Instant,
         job: impl AsyncFn(&H::Link) -> Result,
     ) -> Result {
         let (wanted, others) = (self.host.vclock(), self.others());
@@ -225,7 +255,7 @@ impl<H: Host> Storage<H> {
 
     async fn await_replicas_and(
         &self,
-        deadline: Time,
+        deadline: Instant,
         job: impl AsyncFn(&H::Link) -> Result,
     ) -> Result {
         match self.host.election() {
@@ -235,12 +265,12 @@ impl<H: Host> Storage<H> {
     }
 
     /// Waits until whichever instance becomes master next has all that this one has now.
-    pub(in crate::storage) async fn await_replicas(&self, deadline: Time) -> Result {
+    pub async fn await_replicas(&self, deadline: Instant) -> Result {
         Box::pin(self.await_replicas_and(deadline, async |_| Ok(()))).await
     }
 
     /// Gives the replicas that are within reach the time to get to `wanted`.
-    pub(in crate::storage) async fn favour_replicas(&self, wanted: &Vclock, deadline: Time) {
+    pub async fn favour_replicas(&self, wanted: &Vclock, deadline: Instant) {
         let mut instances = self.others();
         instances.retain(|id| !self.host.is_down(id));
         let job = async |link: &H::Link| self.await_replica(link, wanted, deadline).await;
@@ -248,7 +278,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// Called for each chunk that is stored or deleted. It guards no row, so it cannot fail.
-    pub(in crate::storage) async fn pace(&self, pacer: &Pacer) {
+    pub async fn pace(&self, pacer: &Pacer) {
         pacer.chunks.update(|chunks| chunks.wrapping_add(1));
         if pacer.chunks.get().is_multiple_of(PACE_CHUNKS)
             && let Some(wanted) = pacer.position.replace(Some(self.host.vclock()))
@@ -258,28 +288,33 @@ impl<H: Host> Storage<H> {
     }
 
     /// A replica's side of `settle_replicas`.
-    pub(in crate::storage) async fn answer_settle(
-        &self,
-        ids: &[BucketId],
-        timeout: Time,
-    ) -> Result<Position> {
-        let own = &self.place().instance;
-        if let Some(&id) = ids.iter().find(|&&id| self.status(id) != Some(Status::Readonly)) {
-            return Err(refusal!(WrongBucket, id, format!("it is not locked on {own}")));
+    pub async fn answer_settle(&self, ids: &[BucketId], timeout: Duration) -> Result<Position> {
+        let own = &self.context.place().instance;
+        if let Some(&id) = ids.iter().find(|&&id| self.records.status(id) != Some(Status::Readonly))
+        {
+            return Err(Error::WrongBucket {
+                bucket_id: id,
+                reason: format!("it is not locked on {own}"),
+                destination: None,
+            });
         }
-        if let Some(&id) = self.drain(ids, self.host.after(timeout)).await.first() {
-            return Err(refusal!(WrongBucket, id, format!("a write is using it on {own}")));
+        if let Some(&id) = self.records.drain(ids, self.host.after(timeout)).await.first() {
+            return Err(Error::WrongBucket {
+                bucket_id: id,
+                reason: format!("a write is using it on {own}"),
+                destination: None,
+            });
         }
         Ok(Position { vclock: self.host.vclock() })
     }
 
     /// Waits until no replica can write to the locked buckets, and this instance has what they
     /// wrote: a former master may still be running a write.
-    pub(in crate::storage) async fn settle_replicas(
+    pub async fn settle_replicas(
         &self,
         ids: &[BucketId],
-        timeout: Time,
-        deadline: Time,
+        timeout: Duration,
+        deadline: Instant,
     ) -> Result {
         let host = &self.host;
         let settle = async |link: &H::Link| {
@@ -287,7 +322,7 @@ impl<H: Host> Storage<H> {
             let question = BucketTestSend { ids: ids.to_vec(), options: Timeout { timeout } };
             let theirs = match host.ask(link, answer_by, question).await? {
                 Some(position) => position,
-                None => host.ask(link, answer_by, Checkpoint { timeout: 0.0 }).await?,
+                None => host.ask(link, answer_by, Checkpoint { timeout: Duration::ZERO }).await?,
             };
             self.await_changes_of(link, &theirs.vclock, answer_by).await
         };
@@ -295,21 +330,24 @@ impl<H: Host> Storage<H> {
     }
 
     /// Those of the buckets that are not given up here yet, or that calls are still reading.
-    pub(in crate::storage) fn answer_in_use(&self, mut ids: Vec<BucketId>) -> InUse {
+    pub fn answer_in_use(&self, mut ids: Vec<BucketId>) -> InUse {
         ids.retain(|&id| {
             let references = self.host.references(id);
             let is_given_up =
-                matches!(self.status(id), None | Some(Status::Sent | Status::Garbage));
-            !is_given_up || references.reads > 0 || references.writes > 0 || self.is_busy(id)
+                matches!(self.records.status(id), None | Some(Status::Sent | Status::Garbage));
+            !is_given_up
+                || references.reads > 0
+                || references.writes > 0
+                || self.records.is_busy(id)
         });
         InUse { bids_not_ok: ids }
     }
 
     /// Those of the sent buckets that a call on some replica is still reading.
-    pub(in crate::storage) async fn read_on_replicas(
+    pub async fn read_on_replicas(
         &self,
         ids: &[BucketId],
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<BTreeSet<BucketId>> {
         let ask = async |link: &H::Link| {
             self.host.ask(link, deadline, BucketTestGc { ids: ids.to_vec() }).await
@@ -320,18 +358,18 @@ impl<H: Host> Storage<H> {
     }
 
     /// `vshard.storage.sync`. It needs nothing of the replicas but their replication.
-    pub async fn sync(&self, timeout: Time) -> Result {
+    pub async fn sync(&self, timeout: Duration) -> Result {
         let (others, deadline) = (self.others(), self.host.after(timeout));
         if !others.is_empty() && self.host.may_wait() {
             let flushed =
                 self.host.by(self.host.after(timeout.max(FLUSH_TIME)), self.host.flush_log());
-            flushed.await.ok_or_else(|| refusal!(Timeout))??;
+            flushed.await.ok_or_else(|| Error::Timeout { reason: None })??;
         }
         let wanted = self.host.vclock();
         for id in others {
             while !self.confirmed(&id, &wanted).is_some_and(|has| has.covers(&wanted)) {
                 if self.host.now() >= deadline {
-                    return Err(refusal!(Timeout));
+                    return Err(Error::Timeout { reason: None });
                 }
                 self.host.progress(deadline).await;
             }

@@ -1,29 +1,28 @@
 //! Getting on without an instance that is gone. A master that has caught up with all the others
-//! is an *heir*: it settles and collects what a transfer left, and begins none.
+//! is a provisional master: it settles and collects what a transfer left, and begins none.
 //!
 //! Taking an instance for gone is never unsafe. It may come back at any time, with changes that
 //! nobody has seen, and every verdict of `recovery` allows for that.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
 use crate::config::InstanceId;
-use crate::storage::error::Origin;
-use crate::storage::host::{FOREVER, Host, Session, Time};
-use crate::storage::peers::Peers;
-use crate::storage::role::Reign;
-use crate::storage::wait::Wait;
-use crate::storage::wire::Info;
-use crate::storage::{Result, Storage};
+use crate::protocol::error::Origin;
+use crate::protocol::network::Session;
+use crate::protocol::peers::Peers;
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::Info;
+use crate::storage::host::{RecordStore, Replication, RoleControl};
+use crate::storage::replication::replicas::Replicas;
 
 /// An instance that no stream of replication reaches gets this long to answer.
-const PROBE_TIME: Time = 0.2;
+const PROBE_TIME: Duration = seconds(0.2);
 /// The last changes of a master may be applied this long after its connection has ended.
-const STRAGGLING_TIME: Time = 2.0;
-/// A new master usually finds its footing within milliseconds, which askers would rather wait out.
-const HEIR_PATIENCE: Time = 1.0;
-
+const STRAGGLING_TIME: Duration = seconds(2.0);
 /// How far this instance's changes have spread, with none coming the other way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
@@ -37,11 +36,10 @@ pub enum Reach {
 #[derive(Default)]
 pub struct Survivors {
     /// Every instance of the replicaset was last seen to run this module. Upstream's master
-    /// takes steps that an heir does not allow for, and its replica stops at a repeated step.
+    /// takes steps that a provisional master does not allow for, and its replica stops at a repeated step.
     are_ours: Cell<bool>,
     /// The connection of the master that said so, and when it ended.
-    witness: Cell<Option<(Session, Time)>>,
-    heir_in: Cell<Option<Reign>>,
+    witness: Cell<Option<(Session, Instant)>>,
 }
 
 impl Survivors {
@@ -55,27 +53,28 @@ impl Survivors {
 
     pub fn hear(&self, session: Session, are_ours: bool) {
         self.are_ours.set(are_ours);
-        self.witness.set(Some((session, FOREVER)));
+        self.witness.set(Some((session, Instant::NEVER)));
     }
 
-    pub fn end_session(&self, session: Session, now: Time) {
+    pub fn end_session(&self, session: Session, now: Instant) {
         self.witness.update(|old| old.map(|(id, end)| (id, if id == session { now } else { end })));
     }
 
     /// A master of ours speaks to its replicas before each transfer, so this one is not ours.
-    pub fn note_foreign_transfer(&self, now: Time) {
+    pub fn note_foreign_transfer(&self, now: Instant) {
         if self.witness.get().is_none_or(|(_, ended_at)| ended_at + STRAGGLING_TIME < now) {
             self.are_ours.set(false);
         }
     }
 }
 
-impl<H: Host> Storage<H> {
+impl<H: RecordStore + Replication + RoleControl> Replicas<H> {
     async fn is_gone(&self, instance: &InstanceId) -> bool {
         let (host, deadline) = (&self.host, self.host.after(PROBE_TIME));
         let streams = host.confirmations(instance);
         let ask = async {
-            let link = host.connect(&self.place().replicaset, Some(instance), deadline).await?;
+            let link =
+                host.connect(&self.context.place().replicaset, Some(instance), deadline).await?;
             host.ask(&link, deadline, Info { options: None }).await
         };
         (streams.is_empty() || streams.contains(&None))
@@ -83,7 +82,7 @@ impl<H: Host> Storage<H> {
     }
 
     /// The other instances that must be heard, and those that may be done without.
-    pub(in crate::storage) async fn roll_call(&self) -> (Vec<InstanceId>, Vec<InstanceId>) {
+    pub async fn roll_call(&self) -> (Vec<InstanceId>, Vec<InstanceId>) {
         let mut present = self.others();
         if !self.survivors.are_ours() && self.host.election().is_none() {
             return (present, Vec::new());
@@ -93,7 +92,7 @@ impl<H: Host> Storage<H> {
         (present, gone)
     }
 
-    pub(in crate::storage) async fn reach(&self, deadline: Time) -> Reach {
+    pub async fn reach(&self, deadline: Instant) -> Reach {
         let (outcome, reach) = if self.host.election().is_some() {
             (self.await_replicas(deadline).await, Reach::All)
         } else {
@@ -102,29 +101,5 @@ impl<H: Host> Storage<H> {
             (outcome, if gone.is_empty() { Reach::All } else { Reach::Survivors })
         };
         outcome.map_or(Reach::Unknown, |()| reach)
-    }
-
-    pub(in crate::storage) fn set_heir(&self, is_heir: bool) {
-        let heir_in = is_heir.then(|| self.reign());
-        if self.survivors.heir_in.replace(heir_in) != heir_in {
-            self.note_buckets(true);
-        }
-    }
-
-    /// Fails unless this instance has authority or is an heir, and has been master all through
-    /// `reign`.
-    pub(in crate::storage) fn check_custody(&self, reign: Reign) -> Result {
-        let is_heir = reign == self.reign() && self.survivors.heir_in.get() == Some(reign);
-        if is_heir { Ok(()) } else { self.check_authority(reign) }
-    }
-
-    pub(in crate::storage) fn custody(&self) -> Result<Reign> {
-        self.check_custody(self.reign()).map(|()| self.reign())
-    }
-
-    pub(in crate::storage) async fn await_custody(&self) -> Result<Reign> {
-        let is_decided = || !self.is_master() || self.custody().is_ok();
-        self.host.until(&self.changed, self.host.after(HEIR_PATIENCE), is_decided).await;
-        self.custody()
     }
 }

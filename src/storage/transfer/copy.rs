@@ -5,17 +5,23 @@
 //! copy locks its bucket only for the last rounds, and a locked one from the start.
 
 use std::rc::Rc;
+use std::time::Duration;
 
-use super::receiver::Receiver;
-use super::source::Transfer;
-use super::{Phase, Volume, checksum};
 use crate::bucket::BucketId;
 use crate::iproto::scan;
-use crate::storage::error::refusal;
-use crate::storage::host::{Chunk, Found, Host, Index, Keys, Level, Rows, Time};
-use crate::storage::journal::{Finding, Follower, Mirror, Search};
-use crate::storage::wait::Wait;
-use crate::storage::{Code, Result, Storage};
+use crate::protocol::error::{Code, Error, Result};
+use crate::protocol::network::Level;
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{Found, Index, Rows};
+use crate::storage::host::{Chunk, Host, Keys};
+use crate::storage::journal::Follower;
+use crate::storage::journal::keys::{Finding, Search};
+use crate::storage::journal::mirror::Mirror;
+use crate::storage::transfer::outgoing::{Sender, TransferPhase};
+use crate::storage::transfer::receiver::Receiver;
+use crate::storage::transfer::source::Transfer;
+use crate::storage::transfer::{Volume, checksum};
 
 /// A bucket with more bytes than this is large, however few its rows.
 const SMALL_BYTES: u64 = 1 << 20;
@@ -28,17 +34,17 @@ const MOST_SETBACKS: u32 = 4;
 const ROUND_AT: f64 = 0.02;
 const LOCK_AT: f64 = 0.5;
 /// The destination is asked this often what has been written there, so that it holds little.
-const COMPARE_PAUSE: Time = 0.5;
+const COMPARE_PAUSE: Duration = seconds(0.5);
 /// A moment with no open transaction is waited for this long before the lock.
-const QUIET_TIME: Time = 5.0;
+const QUIET_TIME: Duration = seconds(5.0);
 /// After such a wait has run out, transfers do not wait again for this long.
-const IMPATIENCE_TIME: Time = 60.0;
+const IMPATIENCE_TIME: Duration = seconds(60.0);
 /// Rounds under the lock that try for an end at which neither side has changed a row.
 const EXACT_ROUNDS: u32 = 4;
 /// Rounds under the lock after which a destination that keeps losing rows is given up.
 const MOST_ROUNDS: u32 = 16;
 /// A paced copy looks at its backlog, and at its role, this often.
-const PACE_STEP: Time = 0.1;
+const PACE_STEP: Duration = seconds(0.1);
 
 const OUTRUN: &str = "writers change it faster than it is copied";
 
@@ -51,17 +57,17 @@ struct Differences {
 }
 
 pub struct Copy<'a, 'b, H: Host> {
-    storage: &'a Storage<H>,
+    sender: &'a Sender<H>,
     transfer: &'a Transfer,
     receiver: &'a mut Receiver<'b, H>,
     follower: Follower<H>,
     mirror: Mirror,
-    compared_at: Time,
+    compared_at: Instant,
     /// A round has sent rows that may be newer than those which the reader has yet to give.
     has_overtaken_reader: bool,
 }
 
-impl<H: Host> Storage<H> {
+impl<H: Host> Sender<H> {
     /// The rows of a bucket that is too large to be locked while it is copied.
     pub(super) async fn count_if_large(&self, ids: &[BucketId]) -> Result<Option<u64>> {
         if ids.len() != 1 {
@@ -81,16 +87,16 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
     /// Ends with the buckets `sending`, and whole at the destination as they were at one position
     /// of the log, the cut. Returns what finds the writes that come after it.
     pub async fn run(
-        storage: &'a Storage<H>,
+        sender: &'a Sender<H>,
         transfer: &'a Transfer,
         receiver: &'a mut Receiver<'b, H>,
         is_live: bool,
     ) -> Result<(Follower<H>, Mirror)> {
-        let (follower, host) = (storage.journal.follow().await?, &storage.host);
+        let (follower, host) = (sender.journal.follow().await?, &sender.host);
         transfer.backlog.replace(Rc::downgrade(&follower.backlog));
         let (mirror, compared_at) = (Mirror::new(host), host.now());
         let mut this = Self {
-            storage,
+            sender,
             transfer,
             receiver,
             follower,
@@ -108,18 +114,18 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
     }
 
     async fn take_steps(&mut self, is_live: bool) -> Result {
-        let (storage, transfer) = (self.storage, self.transfer);
+        let (sender, transfer) = (self.sender, self.transfer);
         if !is_live {
             let deadline = self.quiet_deadline();
             while self.must_await_quiet(deadline) {
-                storage.host.progress(deadline).await;
+                sender.host.progress(deadline).await;
             }
             self.lock(false).await?;
         }
         self.follower.begin_afresh().await?;
         // A live copy has the present generation, so it is older than any that could complete.
-        self.receiver.open(storage.generations(transfer)).await?;
-        transfer.phase.set(Phase::Copying);
+        self.receiver.open(sender.generations(transfer)).await?;
+        transfer.phase.set(TransferPhase::Copying);
         self.copy_all().await?;
         if is_live {
             self.catch_up().await?;
@@ -140,33 +146,32 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
     }
 
     fn lock_next_time(&self, reason: &'static str) {
-        self.storage.outgoing.must_lock.borrow_mut().insert(self.bucket(), reason);
+        self.sender.must_lock.borrow_mut().insert(self.bucket(), reason);
     }
 
     fn check(&self) -> Result {
-        self.storage.check_authority(self.transfer.reign)?;
-        if self.storage.host.schema_mark() != self.transfer.schema_mark {
+        self.sender.role.check_authority(self.transfer.epoch)?;
+        if self.sender.host.schema_mark() != self.transfer.schema_mark {
             let cause = "a sharded space was altered or truncated while it was copied";
-            return Err(refusal!(
-                TransferFailed,
-                format!("bucket {} stays: {cause}", self.bucket())
-            ));
+            return Err(Error::TransferFailed {
+                reason: format!("bucket {} stays: {cause}", self.bucket()),
+            });
         }
         self.follower.backlog.borrow().check()
     }
 
     /// It leaves half of the transfer's time to the steps that follow.
-    fn quiet_deadline(&self) -> Time {
-        let host = &self.storage.host;
-        host.after(QUIET_TIME.min((self.transfer.deadline - host.now()) / 2.0))
+    fn quiet_deadline(&self) -> Instant {
+        let host = &self.sender.host;
+        host.after(QUIET_TIME.min((self.transfer.deadline - host.now()) / 2))
     }
 
     /// An open transaction that holds no reference would commit after the cut. Nothing tells whose
     /// it is or what it has written, so the lock waits for a moment with none.
-    fn must_await_quiet(&self, deadline: Time) -> bool {
-        let (host, impatient_until) = (&self.storage.host, &self.storage.outgoing.impatient_until);
+    fn must_await_quiet(&self, deadline: Instant) -> bool {
+        let (host, impatient_until) = (&self.sender.host, &self.sender.impatient_until);
         if !host.has_open_transactions() {
-            impatient_until.set(0.0);
+            impatient_until.set(Instant::LONG_AGO);
             return false;
         } else if host.now() >= deadline {
             impatient_until.set(host.after(IMPATIENCE_TIME));
@@ -175,26 +180,26 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
     }
 
     async fn lock(&self, is_outrun: bool) -> Result {
-        let (storage, transfer) = (self.storage, self.transfer);
+        let (sender, transfer) = (self.sender, self.transfer);
         if transfer.is_locked() {
             return Ok(());
         } else if is_outrun {
             transfer.locked_because.set(Some(OUTRUN));
             let format = "bucket %s takes no writes for the rest of its transfer: %s";
-            storage.host.log(Level::Warn, format, &[&self.bucket(), &OUTRUN]);
+            sender.host.log(Level::Warn, format, &[&self.bucket(), &OUTRUN]);
         }
-        storage.lock(transfer).await?;
-        storage.mark(transfer).await
+        sender.lock(transfer).await?;
+        sender.mark(transfer).await
     }
 
     async fn send(&mut self, chunk: Chunk) -> Result {
         self.check()?;
-        self.mirror.note(&self.storage.host, &chunk.space, chunk.bucket, &chunk.rows)?;
+        self.mirror.note(&self.sender.host, &chunk.space, chunk.bucket, &chunk.rows)?;
         self.receiver.store(chunk).await
     }
 
     async fn copy_all(&mut self) -> Result {
-        let (host, transfer) = (&self.storage.host, self.transfer);
+        let (host, transfer) = (&self.sender.host, self.transfer);
         let (mut reader, started_at) = (host.open_rows(&transfer.buckets, None).await?, host.now());
         let has_rounds = self.receiver.takes_changes() && host.takes_single_rows();
         while let Some(chunk) = host.read_rows(&mut reader).await? {
@@ -227,23 +232,24 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
         if self.fullness() >= ROUND_AT {
             self.send_changes().await?;
         }
-        if self.storage.host.now() >= self.compared_at + COMPARE_PAUSE {
+        if self.sender.host.now() >= self.compared_at + COMPARE_PAUSE {
             self.mend().await?;
         }
         Ok(())
     }
 
     /// How far the copy is ahead of its pace.
-    fn pause_due(&self, started_at: Time) -> Option<Time> {
-        let (transfer, now) = (self.transfer, self.storage.host.now());
-        let rate = self.storage.place().config.rebalancer_max_bytes_per_second?;
-        let due_at = transfer.deadline.min(started_at + transfer.copied.get().bytes as f64 / rate);
+    fn pause_due(&self, started_at: Instant) -> Option<Duration> {
+        let (transfer, now) = (self.transfer, self.sender.host.now());
+        let rate = self.sender.context.place().config.rebalancer_max_bytes_per_second?;
+        let due_at =
+            transfer.deadline.min(started_at + seconds(transfer.copied.get().bytes as f64 / rate));
         (transfer.options.is_paced && !transfer.is_locked() && now < due_at).then_some(due_at - now)
     }
 
     /// Sends each key's row, or its absence. Returns how many rows that changed there.
     async fn send_keys(&mut self, changed: &[Rc<Keys>]) -> Result<u64> {
-        let (host, transfer) = (&self.storage.host, self.transfer);
+        let (host, transfer) = (&self.sender.host, self.transfer);
         let mut search = Search::new(host, &transfer.buckets, changed);
         let (mut count, mut absent) = (0, Vec::new());
         // What is on its way may hold older rows with the same keys.
@@ -282,8 +288,8 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
     async fn send_changes(&mut self) -> Result<u64> {
         self.check()?;
         let mut changed = self.follower.take().await?;
-        if self.transfer.phase.get() == Phase::HandingOver {
-            let now = Mirror::read(&self.storage.host, &self.transfer.buckets).await?;
+        if self.transfer.phase.get() == TransferPhase::HandingOver {
+            let now = Mirror::read(&self.sender.host, &self.transfer.buckets).await?;
             changed.extend(self.mirror.changes(&now, &self.transfer.buckets));
         }
         self.send_keys(&changed).await
@@ -291,9 +297,11 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
 
     /// Looks at the rows that the destination's own jobs and triggers have written.
     async fn compare(&mut self) -> Result<Differences> {
-        let (host, transfer) = (&self.storage.host, self.transfer);
+        let (host, transfer) = (&self.sender.host, self.transfer);
         let mut differences = Differences::default();
-        for written in self.receiver.written(transfer.phase.get() == Phase::HandingOver).await? {
+        for written in
+            self.receiver.written(transfer.phase.get() == TransferPhase::HandingOver).await?
+        {
             let theirs: std::collections::BTreeMap<_, _> =
                 scan::values(&written.keys).zip(written.checksums).collect();
             let keys = Keys::of(written.index, theirs.keys().map(|&key| key.into()).collect());
@@ -320,12 +328,15 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
 
     /// Repeats rounds until little is left for the lock, and then locks.
     async fn catch_up(&mut self) -> Result {
-        let (storage, transfer) = (self.storage, self.transfer);
-        transfer.phase.set(Phase::CatchingUp);
+        let (sender, transfer) = (self.sender, self.transfer);
+        transfer.phase.set(TransferPhase::CatchingUp);
         let (mut least, mut setbacks, deadline) = (usize::MAX, 0, self.quiet_deadline());
         while !transfer.is_locked() {
             // Under the lock, the replicas of both sides must have little left to apply.
-            storage.await_replicas(storage.within(transfer, transfer.options.sync_timeout)).await?;
+            sender
+                .replicas
+                .await_replicas(sender.within(transfer, transfer.options.sync_timeout))
+                .await?;
             self.receiver.settle().await?;
             self.mend().await?;
             self.follower.catch_up().await;
@@ -337,7 +348,7 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
                 self.send_changes().await?;
             } else if self.must_await_quiet(deadline) {
                 self.send_changes().await?;
-                storage.host.progress(deadline).await;
+                sender.host.progress(deadline).await;
             } else {
                 self.lock(backlog as u64 > H::SMALL_ROWS).await?;
             }
@@ -349,7 +360,7 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
     /// side. If it never pauses, what it does from the last round on is a late write here, and an
     /// ordinary write of the new owner there.
     async fn hand_over(&mut self) -> Result {
-        self.transfer.phase.set(Phase::HandingOver);
+        self.transfer.phase.set(TransferPhase::HandingOver);
         for round in 1.. {
             let is_still = self.send_changes().await? == 0;
             if !is_still && round == 1 {
@@ -362,7 +373,11 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
                     let reason =
                         "a trigger or a job there changed or deleted it each time it was sent";
                     let id = self.bucket();
-                    return Err(refusal!(BucketRecvDataError, id, space, None::<&str>, reason));
+                    return Err(Error::BucketRecvDataError {
+                        bucket_id: id,
+                        space,
+                        reason: reason.into(),
+                    });
                 }
                 _ => _ = self.send_keys(&keys).await?,
             }

@@ -1,29 +1,22 @@
 //! Moving buckets from one replicaset to another. docs/internals/transfers.md follows one transfer
 //! through these files.
 
-mod copy;
-mod destination;
-mod fence;
-mod outgoing;
-mod receiver;
-pub(super) mod room;
-mod source;
-mod upstream_destination;
+pub mod capacity;
+pub mod copy;
+pub mod destination;
+pub mod outgoing;
+pub mod receiver;
+pub mod source;
+pub mod upstream_destination;
 
 use std::cell::Cell;
 
 use serde::{Deserialize, Serialize};
 
-pub use destination::{Acceptance, Intakes, Offer, SealTerms, Written};
-pub use fence::Fences;
-pub use outgoing::{LargeTransfer, Outgoing, Pauses, Phase};
-pub use source::{SendOptions, Sent};
-pub use upstream_destination::{Part, RecvOptions};
-
-use super::host::{Found, Rows};
+use crate::protocol::wire::{Found, Rows};
 
 /// Stands for a row, or for its absence, when the two sides compare one.
-fn checksum(found: Option<&Found>) -> u64 {
+pub fn checksum(found: Option<&Found>) -> u64 {
     found.map_or(0, |found| u64::from(crc32c::crc32c(&found.row)) + 1)
 }
 

@@ -4,27 +4,37 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Volume;
-use super::source::Transfer;
 use crate::bucket::BucketId;
 use crate::config::ReplicasetId;
-use crate::storage::Storage;
-use crate::storage::host::{Host, Time};
-use crate::storage::wait::{Finally, Wait};
+use crate::protocol::error::Result;
+use crate::protocol::time::{Instant, in_seconds, seconds};
+use crate::protocol::wait::{Finally, Wait};
+use crate::storage::collector::late::LateWrites;
+use crate::storage::context::{Context, This};
+use crate::storage::host::{Host, Weighing};
+use crate::storage::journal::Journal;
+use crate::storage::reads::turns::Turns;
+use crate::storage::records::Records;
+use crate::storage::replication::lease::Leases;
+use crate::storage::replication::replicas::Replicas;
+use crate::storage::role::Role;
+use crate::storage::transfer::Volume;
+use crate::storage::transfer::source::Transfer;
 
 /// A write that keeps a locked bucket waiting for this long is reported.
-const HELD_TIME: Time = 2.0;
+const HELD_TIME: Duration = seconds(2.0);
 /// crud tries twice, and gives each try two seconds.
-const HOLD_TIME: Time = 1.0;
+const HOLD_TIME: Duration = seconds(1.0);
 /// Each of them takes one of the `net_msg_max` requests that the instance can work on.
 const MOST_HELD_CALLS: u32 = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Phase {
+pub enum TransferPhase {
     #[default]
     Preparing,
     Copying,
@@ -38,7 +48,7 @@ pub struct LargeTransfer {
     pub bucket: BucketId,
     pub source: ReplicasetId,
     pub destination: ReplicasetId,
-    pub phase: Phase,
+    pub phase: TransferPhase,
     /// Rows copied, of those that the bucket had at the start.
     pub rows: u64,
     pub total_rows: u64,
@@ -53,24 +63,68 @@ pub struct LargeTransfer {
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Pauses {
     count: u64,
-    seconds: Time,
-    longest: Time,
+    #[serde(with = "in_seconds")]
+    seconds: Duration,
+    #[serde(with = "in_seconds")]
+    longest: Duration,
 }
 
-#[derive(Default)]
-pub struct Outgoing {
+/// The source's side of transfers.
+pub struct Sender<H: Host> {
+    pub(super) host: H,
+    pub(super) this: This<Self>,
+    pub(super) context: Rc<Context<H>>,
+    pub(super) role: Rc<Role<H>>,
+    pub(super) records: Rc<Records<H>>,
+    pub(super) replicas: Rc<Replicas<H>>,
+    pub(super) leases: Rc<Leases<H>>,
+    pub(super) journal: Rc<Journal<H>>,
+    pub(super) late_writes: Rc<LateWrites<H>>,
+    pub(super) turns: Rc<Turns<H>>,
     pub(super) under_way: RefCell<Vec<Rc<Transfer>>>,
     pub(super) last_key: Cell<u64>,
     /// Large buckets whose live copy has failed in a way that would repeat, and why.
     pub(super) must_lock: RefCell<BTreeMap<BucketId, &'static str>>,
     /// Until then, no transfer waits for open transactions.
-    pub(super) impatient_until: Cell<Time>,
+    pub(super) impatient_until: Cell<Instant>,
     held_calls: Cell<u32>,
     pub totals: Cell<Volume>,
     pub pauses: Cell<Pauses>,
 }
 
-impl Outgoing {
+impl<H: Host> Sender<H> {
+    #[expect(clippy::too_many_arguments, reason = "it is handed each part that it uses")]
+    pub fn new(
+        context: &Rc<Context<H>>,
+        role: &Rc<Role<H>>,
+        records: &Rc<Records<H>>,
+        replicas: &Rc<Replicas<H>>,
+        leases: &Rc<Leases<H>>,
+        journal: &Rc<Journal<H>>,
+        late_writes: &Rc<LateWrites<H>>,
+        turns: &Rc<Turns<H>>,
+    ) -> Rc<Self> {
+        This::make(|this| Self {
+            host: context.host.clone(),
+            this,
+            context: context.clone(),
+            role: role.clone(),
+            records: records.clone(),
+            replicas: replicas.clone(),
+            leases: leases.clone(),
+            journal: journal.clone(),
+            late_writes: late_writes.clone(),
+            turns: turns.clone(),
+            under_way: RefCell::default(),
+            last_key: Cell::default(),
+            must_lock: RefCell::default(),
+            impatient_until: Cell::default(),
+            held_calls: Cell::default(),
+            totals: Cell::default(),
+            pauses: Cell::default(),
+        })
+    }
+
     fn find(&self, id: BucketId) -> Option<Rc<Transfer>> {
         self.under_way.borrow().iter().find(|transfer| transfer.buckets.contains(&id)).cloned()
     }
@@ -98,41 +152,44 @@ impl Outgoing {
         };
         self.under_way.borrow().iter().filter_map(describe).collect()
     }
-}
 
-impl<H: Host> Storage<H> {
     /// The transfer's buckets take writes again, here or at the destination, or are left to
     /// recovery.
     pub(super) fn end_pause(&self, transfer: &Transfer) {
         if let Some(pause) = transfer.locked_at.take().map(|at| self.host.now() - at) {
-            self.outgoing.pauses.update(|Pauses { count, seconds, longest }| Pauses {
+            self.pauses.update(|Pauses { count, seconds, longest }| Pauses {
                 count: count + 1,
                 seconds: seconds + pause,
                 longest: longest.max(pause),
             });
-            self.changed.announce();
+            self.context.changed.announce();
         }
     }
 
     /// Holds a caller who was refused a locked bucket, and who may not try again and again as a
     /// router does. Returns whether the bucket's record now leads to an owner that takes writes.
     pub async fn await_hand_over(&self, id: BucketId) -> bool {
-        let (held, is_over) = (&self.outgoing.held_calls, || !self.outgoing.is_locking(id));
+        let (held, is_over) = (&self.held_calls, || !self.is_locking(id));
         if !self.host.may_wait() || held.get() >= MOST_HELD_CALLS {
             return is_over();
         }
         held.update(|held| held + 1);
         let _end = Finally(|| held.update(|held| held - 1));
-        self.host.until(&self.changed, self.host.after(HOLD_TIME), is_over).await
+        self.host.until(&self.context.changed, self.host.after(HOLD_TIME), is_over).await
     }
 
     /// Names a locked bucket that a write has kept waiting for long.
-    pub(in crate::storage) fn held_bucket(&self) -> Option<String> {
-        self.outgoing.under_way.borrow().iter().find_map(|transfer| {
-            transfer.locked_at.get().filter(|since| since + HELD_TIME < self.host.now())?;
+    pub fn held_bucket(&self) -> Option<String> {
+        self.under_way.borrow().iter().find_map(|transfer| {
+            transfer.locked_at.get().filter(|&since| since + HELD_TIME < self.host.now())?;
             let id = transfer.buckets.iter().find(|&&id| self.host.references(id).writes > 0)?;
-            let (from, to) = (&self.place().replicaset, &transfer.destination);
+            let (from, to) = (&self.context.place().replicaset, &transfer.destination);
             Some(format!("replicaset {from} cannot send to {to}: a write is using bucket {id}"))
         })
+    }
+
+    /// The memory that buckets take here, and so will take at their destination.
+    pub async fn memory_of(&self, ids: &[BucketId]) -> Result<u64> {
+        Ok(self.host.weigh(ids, Weighing::Memory).await?.iter().map(|size| size.memory).sum())
     }
 }

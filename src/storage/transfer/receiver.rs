@@ -4,29 +4,32 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::source::Transfer;
-use super::{Acceptance, Offer, Part, RecvOptions, SealTerms, Tally, Written};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::iproto::scan;
-use crate::storage::error::refusal;
-use crate::storage::host::{Chunk, Host, Index, Kind, Link, Rows, Time};
-use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
-use crate::storage::wire::{
-    BucketRecv, Command, RecoveryBucketStat, TransferAbort, TransferActivate, TransferDelete,
-    TransferOpen, TransferReserve, TransferRows, TransferSeal, TransferSettle, TransferTouch,
-    TransferWritten,
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::{Kind, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::{Instant, Seconds, seconds};
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{
+    BucketRecv, Command, Index, Part, RecoveryBucketStat, RecvOptions, Rows, SealTerms,
+    TransferAbort, TransferActivate, TransferDelete, TransferOffer, TransferOpen, TransferReserve,
+    TransferRows, TransferSeal, TransferSettle, TransferTouch, TransferWritten, Written,
 };
-use crate::storage::{Result, Storage};
+use crate::storage::host::{Chunk, Host};
+use crate::storage::transfer::Tally;
+use crate::storage::transfer::outgoing::Sender;
+use crate::storage::transfer::source::Transfer;
 
 /// Chunks that may be on their way at once.
 const WINDOW: usize = 4;
 /// An upstream master tells nothing of its replicas' progress, so they get time by the volume.
-const SYNC_TIME: Time = 3.0;
+const SYNC_TIME: Duration = seconds(3.0);
 const SYNC_BYTES_PER_SECOND: f64 = 2e6;
 /// Parts of `failover_ping_timeout`: the silence after which the destination gives a source up,
 /// and the pause between the source's signs of life.
@@ -35,7 +38,7 @@ const PULSE_PART: f64 = 0.2;
 
 /// The destination, as the source sees it. Dropping it before `activate` calls the transfer off.
 pub struct Receiver<'a, H: Host> {
-    storage: &'a Storage<H>,
+    sender: &'a Sender<H>,
     transfer: Rc<Transfer>,
     link: H::Link,
     /// What our destination knows the transfer by. Upstream's has no such thing.
@@ -44,64 +47,62 @@ pub struct Receiver<'a, H: Host> {
     generations: Vec<u64>,
     in_flight: VecDeque<Pin<Box<dyn Future<Output = Result<bool>>>>>,
     tally: Tally,
-    /// Present if the destination runs this release. Dropping it ends the signs of life.
+    /// Present if the destination is ours. Dropping it ends the signs of life.
     pulse: Option<oneshot::Sender<()>>,
     takes_changes: bool,
 }
 
 impl<'a, H: Host> Receiver<'a, H> {
     pub async fn reserve(
-        storage: &'a Storage<H>,
+        sender: &'a Sender<H>,
         transfer: Rc<Transfer>,
         link: H::Link,
     ) -> Result<Self> {
-        let last_key = &storage.outgoing.last_key;
+        let last_key = &sender.last_key;
         last_key.update(|key| key + 1);
         let mut this = Self {
             pulse: None,
             takes_changes: false,
             key: (link.kind() == Some(Kind::Ours)).then(|| last_key.get()),
-            spaces: storage.host.spaces().into_iter().map(|space| space.name).collect(),
+            spaces: sender.host.spaces().into_iter().map(|space| space.name).collect(),
             generations: Vec::new(),
             in_flight: VecDeque::new(),
             tally: Tally::default(),
-            storage,
+            sender,
             transfer,
             link,
         };
         let Transfer { buckets, options, .. } = &*this.transfer.clone();
-        let ping_timeout = storage.place().config.failover.ping_timeout;
+        let ping_timeout = sender.context.place().config.failover.ping_timeout;
         if let Some(key) = this.key {
-            let offer = Offer {
-                from: storage.place().replicaset.as_str().to_owned(),
+            let offer = TransferOffer {
+                from: sender.context.place().replicaset.as_str().to_owned(),
                 buckets: buckets.clone(),
                 spaces: this.spaces.clone(),
                 turn_timeout: options.turn_timeout,
-                patience: options.turn_timeout + 2.0 * options.drain_timeout,
-                memory: Some(storage.memory_of(buckets).await?),
-                silence: Some(ping_timeout * SILENCE_PART),
+                patience: 0.0,
+                memory: sender.memory_of(buckets).await?,
+                silence: Some(Seconds(seconds(ping_timeout * SILENCE_PART))),
             };
             let answer = this.ask(options.turn_timeout, TransferReserve { key, offer }).await?;
-            if let Acceptance::Current { takes_changes, .. } = answer {
-                this.takes_changes = takes_changes;
-                this.start_pulse(key, ping_timeout * PULSE_PART);
-            }
+            this.takes_changes = answer.takes_changes;
+            this.start_pulse(key, seconds(ping_timeout * PULSE_PART));
             return Ok(this);
         }
         for &id in buckets {
-            if this.ask(0.0, RecoveryBucketStat { id }).await?.is_some() {
-                return Err(refusal!(BucketAlreadyExists, id));
+            if this.ask(Duration::ZERO, RecoveryBucketStat { id }).await?.is_some() {
+                return Err(Error::BucketAlreadyExists { bucket_id: id });
             }
         }
         this.sync_upstream(SYNC_TIME).await?;
         Ok(this)
     }
 
-    fn start_pulse(&mut self, key: u64, pause: Time) {
+    fn start_pulse(&mut self, key: u64, pause: Duration) {
         let (link, (pulse, mut end)) = (self.link.clone(), oneshot::channel());
         self.pulse = Some(pulse);
-        self.storage.spawn("pulse", async move |storage| {
-            while storage.host.by(storage.host.after(pause), &mut end).await.is_none() {
+        self.sender.this.spawn(&self.sender.host, "pulse", async move |sender| {
+            while sender.host.by(sender.host.after(pause), &mut end).await.is_none() {
                 link.tell(TransferTouch { key });
             }
         });
@@ -113,27 +114,27 @@ impl<'a, H: Host> Receiver<'a, H> {
     }
 
     /// Whether it takes a binding seal.
-    pub fn is_current(&self) -> bool {
-        self.pulse.is_some()
+    pub fn is_ours(&self) -> bool {
+        self.link.is_ours()
     }
 
     /// The deadline of one message, in which the destination may wait for `extra` seconds.
-    fn answer_by(&self, extra: Time) -> Time {
-        self.storage.within(&self.transfer, self.transfer.options.chunk_timeout + extra)
+    fn answer_by(&self, extra: Duration) -> Instant {
+        self.sender.within(&self.transfer, self.transfer.options.chunk_timeout + extra)
     }
 
-    async fn ask<C: Command>(&self, extra: Time, command: C) -> Result<C::Answer> {
-        self.storage.host.ask(&self.link, self.answer_by(extra), command).await
+    async fn ask<C: Command>(&self, extra: Duration, command: C) -> Result<C::Answer> {
+        self.sender.host.ask(&self.link, self.answer_by(extra), command).await
     }
 
-    fn sync_timeout(&self) -> Time {
-        self.transfer.options.sync_timeout.min(self.transfer.deadline - self.storage.host.now())
+    fn sync_timeout(&self) -> Duration {
+        self.transfer.options.sync_timeout.min(self.transfer.deadline - self.sender.host.now())
     }
 
     /// Has it record `receiving`. The generations are in the order of the buckets.
     pub async fn open(&mut self, generations: Vec<u64>) -> Result {
         if let Some(key) = self.key {
-            return self.ask(0.0, TransferOpen { key, generations }).await.map(drop);
+            return self.ask(Duration::ZERO, TransferOpen { key, generations }).await.map(drop);
         }
         self.generations = generations;
         let empty = |space: &String| Part { space: space.clone(), count: 0, rows: Rows::new() };
@@ -157,7 +158,7 @@ impl<'a, H: Host> Receiver<'a, H> {
     /// The message leaves now, and the destination works on it while the next one is read.
     async fn post(&mut self, command: impl Command<Answer = bool>) {
         self.in_flight.push_back(Box::pin(self.link.ask(command)));
-        self.storage.host.sleep(0.0).await;
+        self.sender.host.sleep(Duration::ZERO).await;
     }
 
     fn live_key(&self) -> u64 {
@@ -195,7 +196,7 @@ impl<'a, H: Host> Receiver<'a, H> {
         while self.in_flight.len() > most
             && let Some(answer) = self.in_flight.pop_front()
         {
-            self.storage.host.finish(&self.link, self.answer_by(0.0), answer).await?;
+            self.sender.host.finish(&self.link, self.answer_by(Duration::ZERO), answer).await?;
         }
         Ok(())
     }
@@ -205,16 +206,20 @@ impl<'a, H: Host> Receiver<'a, H> {
         if let Some(key) = self.key {
             let (Tally { rows, checksum }, timeout) = (self.tally, self.sync_timeout());
             return self
-                .ask(timeout, TransferSeal { key, rows, checksum, timeout, terms: Some(terms) })
+                .ask(timeout, TransferSeal { key, rows, checksum, timeout, terms })
                 .await
                 .map(drop);
         }
         let bytes = self.transfer.copied.get().bytes as f64;
-        self.sync_upstream(SYNC_TIME + bytes / SYNC_BYTES_PER_SECOND).await?;
+        self.sync_upstream(SYNC_TIME + seconds(bytes / SYNC_BYTES_PER_SECOND)).await?;
         for (&id, &generation) in self.transfer.buckets.iter().zip(&self.generations) {
-            let stat = self.ask(0.0, RecoveryBucketStat { id }).await?;
+            let stat = self.ask(Duration::ZERO, RecoveryBucketStat { id }).await?;
             if stat.is_none_or(|s| s.status != Status::Receiving || s.generation != generation) {
-                return Err(refusal!(WrongBucket, id, "the destination is no longer receiving it"));
+                return Err(Error::WrongBucket {
+                    bucket_id: id,
+                    reason: "the destination is no longer receiving it".into(),
+                    destination: None,
+                });
             }
         }
         Ok(())
@@ -223,7 +228,7 @@ impl<'a, H: Host> Receiver<'a, H> {
     /// Has it record `active`.
     pub async fn activate(mut self) -> Result {
         if let Some(key) = self.key {
-            self.ask(0.0, TransferActivate { key }).await?;
+            self.ask(Duration::ZERO, TransferActivate { key }).await?;
             self.key = None;
             return Ok(());
         }
@@ -237,18 +242,18 @@ impl<'a, H: Host> Receiver<'a, H> {
         let mut generations = self.transfer.buckets.iter().zip(&self.generations);
         let generation = generations.find_map(|(bucket, g)| (*bucket == id).then_some(*g));
         let timeout = self.transfer.options.turn_timeout;
-        let options = Some(RecvOptions { generation, is_last, timeout: Some(timeout) });
-        let from = self.storage.place().replicaset.as_str().to_owned();
+        let options = Some(RecvOptions { generation, is_last, timeout: Some(Seconds(timeout)) });
+        let from = self.sender.context.place().replicaset.as_str().to_owned();
         self.ask(timeout, BucketRecv { id, from, parts, options }).await.map(drop)
     }
 
-    async fn sync_upstream(&self, timeout: Time) -> Result {
-        if self.storage.host.sync_peer(&self.link, timeout.min(self.sync_timeout())).await? {
+    async fn sync_upstream(&self, timeout: Duration) -> Result {
+        if self.sender.host.sync_peer(&self.link, timeout.min(self.sync_timeout())).await? {
             return Ok(());
         }
         let reason =
             format!("a replica of instance {} is not keeping up with it", self.link.label());
-        Err(refusal!(TransferFailed, reason))
+        Err(Error::TransferFailed { reason })
     }
 }
 

@@ -2,40 +2,47 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::copy::Copy;
-use super::receiver::Receiver;
-use super::{Phase, SealTerms, Volume};
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
-use crate::storage::error::{Code, Origin, refusal};
-use crate::storage::host::{FOREVER, Host, Time};
-use crate::storage::journal::Backlog;
-use crate::storage::peers::Peers;
-use crate::storage::role::Reign;
-use crate::storage::turns;
-use crate::storage::wait::{Finally, Wait};
-use crate::storage::{Error, Result, Storage};
+use crate::protocol::error::{Code, Error, Origin, Result};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::{FOREVER, Instant, in_seconds, seconds};
+use crate::protocol::wait::{Finally, Wait};
+use crate::protocol::wire::{SealTerms, turn_order};
+use crate::storage::host::Host;
+use crate::storage::journal::keys::Backlog;
+use crate::storage::role::Epoch;
+use crate::storage::transfer::Volume;
+use crate::storage::transfer::copy::Copy;
+use crate::storage::transfer::outgoing::{Sender, TransferPhase};
+use crate::storage::transfer::receiver::Receiver;
 
 /// A destination's master is looked for this long.
-const CONNECT_TIME: Time = 2.0;
+const CONNECT_TIME: Duration = seconds(2.0);
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default)]
 pub struct SendOptions {
     /// For the whole transfer.
-    pub timeout: Time,
+    #[serde(with = "in_seconds")]
+    pub timeout: Duration,
     /// For the writes that are under way.
-    pub drain_timeout: Time,
+    #[serde(with = "in_seconds")]
+    pub drain_timeout: Duration,
     /// For map-reduce calls to make way.
-    pub turn_timeout: Time,
+    #[serde(with = "in_seconds")]
+    pub turn_timeout: Duration,
     /// For one answer of the destination.
-    pub chunk_timeout: Time,
+    #[serde(with = "in_seconds")]
+    pub chunk_timeout: Duration,
     /// For one wait for replicas that are making progress.
-    pub sync_timeout: Time,
+    #[serde(with = "in_seconds")]
+    pub sync_timeout: Duration,
     /// A live copy keeps to `rebalancer_max_bytes_per_second`.
     pub is_paced: bool,
 }
@@ -44,10 +51,10 @@ impl Default for SendOptions {
     fn default() -> Self {
         Self {
             timeout: FOREVER,
-            drain_timeout: 300.0,
-            turn_timeout: 300.0,
-            chunk_timeout: 10.0,
-            sync_timeout: 60.0,
+            drain_timeout: seconds(300.0),
+            turn_timeout: seconds(300.0),
+            chunk_timeout: seconds(10.0),
+            sync_timeout: seconds(60.0),
             is_paced: false,
         }
     }
@@ -56,20 +63,20 @@ impl Default for SendOptions {
 pub struct Transfer {
     pub(super) buckets: Vec<BucketId>,
     pub(super) destination: ReplicasetId,
-    pub(super) reign: Reign,
+    pub(super) epoch: Epoch,
     pub(super) options: SendOptions,
-    pub(super) deadline: Time,
+    pub(super) deadline: Instant,
     pub(super) copied: Cell<Volume>,
     pub(super) schema_mark: u64,
     /// Since when its buckets take no writes.
-    pub(super) locked_at: Cell<Option<Time>>,
+    pub(super) locked_at: Cell<Option<Instant>>,
     /// The buckets whose writes did not end in time.
     held: RefCell<Vec<BucketId>>,
     /// The destination may have given a binding seal, so only recovery can take the buckets back.
     is_bound: Cell<bool>,
     /// This and what follows are for a large bucket.
     pub(super) total_rows: Cell<Option<u64>>,
-    pub(super) phase: Cell<Phase>,
+    pub(super) phase: Cell<TransferPhase>,
     pub(super) locked_because: Cell<Option<&'static str>>,
     pub(super) backlog: RefCell<Weak<RefCell<Backlog>>>,
 }
@@ -91,9 +98,9 @@ pub struct Sent {
     pub error: Option<Error>,
 }
 
-impl<H: Host> Storage<H> {
+impl<H: Host> Sender<H> {
     /// Sends the buckets together.
-    pub(in crate::storage) async fn send(
+    pub async fn send(
         &self,
         buckets: &[BucketId],
         destination: &str,
@@ -102,15 +109,17 @@ impl<H: Host> Storage<H> {
         let mut sent = Sent::default();
         sent.error = self.try_to_send(buckets, destination, options, &mut sent).await.err();
         if sent.error.is_none() {
-            sent.volume.add_to(&self.outgoing.totals);
+            sent.volume.add_to(&self.totals);
         }
         sent
     }
 
     fn check_sendable(&self, ids: &[BucketId]) -> Result {
-        ids.iter().try_for_each(|&id| match self.status(id) {
-            Some(Status::Pinned) if self.is_master() => Err(refusal!(BucketIsPinned, id)),
-            _ => self.check_writable(id),
+        ids.iter().try_for_each(|&id| match self.records.status(id) {
+            Some(Status::Pinned) if self.role.is_master() => {
+                Err(Error::BucketIsPinned { bucket_id: id })
+            }
+            _ => self.records.check_writable(id),
         })
     }
 
@@ -121,20 +130,23 @@ impl<H: Host> Storage<H> {
         options: SendOptions,
         sent: &mut Sent,
     ) -> Result {
-        let (reign, place) = (self.await_authority().await?, self.place());
+        let (epoch, place) = (self.role.await_authority().await?, self.context.place());
         self.check_sendable(buckets)?;
         if place.own().lock {
-            return Err(refusal!(ReplicasetIsLocked));
+            return Err(Error::ReplicasetIsLocked);
         }
         let destination = place.find(destination)?.clone();
         if destination == place.replicaset {
-            return Err(refusal!(MoveToSelf, buckets.first().copied(), &destination));
+            return Err(Error::MoveToSelf {
+                bucket_id: buckets.first().copied(),
+                replicaset: destination.clone(),
+            });
         }
-        let _claim = self.claim(buckets)?;
+        let _claim = self.records.claim(buckets)?;
         let transfer = Rc::new(Transfer {
             buckets: buckets.to_vec(),
             destination,
-            reign,
+            epoch,
             options,
             deadline: self.host.after(options.timeout),
             copied: Cell::new(Volume::of_buckets(buckets.len())),
@@ -147,7 +159,7 @@ impl<H: Host> Storage<H> {
             locked_because: Cell::default(),
             backlog: RefCell::default(),
         });
-        let under_way = &self.outgoing.under_way;
+        let under_way = &self.under_way;
         under_way.borrow_mut().push(transfer.clone());
         let _listed = Finally(|| under_way.borrow_mut().retain(|t| !Rc::ptr_eq(t, &transfer)));
         let result = Box::pin(self.carry_out(&transfer, sent)).await;
@@ -156,22 +168,24 @@ impl<H: Host> Storage<H> {
         result
     }
 
-    pub(super) fn within(&self, transfer: &Transfer, seconds: Time) -> Time {
-        transfer.deadline.min(self.host.after(seconds))
+    pub(super) fn within(&self, transfer: &Transfer, length: Duration) -> Instant {
+        transfer.deadline.min(self.host.after(length))
     }
 
     async fn carry_out(&self, transfer: &Rc<Transfer>, sent: &mut Sent) -> Result {
-        let Transfer { buckets, destination, reign, options, .. } = &**transfer;
+        let Transfer { buckets, destination, epoch, options, .. } = &**transfer;
         // A missing replica is found before any write is refused for nothing.
-        self.await_replicas(self.within(transfer, options.sync_timeout)).await?;
+        self.replicas.await_replicas(self.within(transfer, options.sync_timeout)).await?;
         transfer.total_rows.set(self.count_if_large(buckets).await?);
-        let take_turn = async || self.begin_move(self.within(transfer, options.turn_timeout)).await;
-        let (_turn, mut receiver) = if turns::order(&self.place().replicaset, destination).is_lt() {
-            (take_turn().await?, self.reserve(transfer).await?)
-        } else {
-            let receiver = self.reserve(transfer).await?;
-            (take_turn().await?, receiver)
-        };
+        let take_turn =
+            async || self.turns.begin_move(self.within(transfer, options.turn_timeout)).await;
+        let (_turn, mut receiver) =
+            if turn_order(&self.context.place().replicaset, destination).is_lt() {
+                (take_turn().await?, self.reserve(transfer).await?)
+            } else {
+                let receiver = self.reserve(transfer).await?;
+                (take_turn().await?, receiver)
+            };
 
         if let Err(error) = self.copy_and_seal(transfer, &mut receiver).await {
             // No master of either side can have taken the transfer forward. If this fails,
@@ -184,17 +198,17 @@ impl<H: Host> Storage<H> {
 
         // There is no way back from here. A write that failed may yet take effect, so after an
         // error it is recovery that decides.
-        self.turn(*reign, buckets, Status::Sent, None).await?;
+        self.records.set_status(*epoch, buckets, Status::Sent, None).await?;
         sent.have_left = true;
-        self.outgoing.must_lock.borrow_mut().retain(|id, _| !buckets.contains(id));
+        self.must_lock.borrow_mut().retain(|id, _| !buckets.contains(id));
         receiver.activate().await
     }
 
     /// Has the destination's master admit the buckets and hold its own turn.
     async fn reserve(&self, transfer: &Rc<Transfer>) -> Result<Receiver<'_, H>> {
-        self.check_authority(transfer.reign)?;
+        self.role.check_authority(transfer.epoch)?;
         self.host.check_spaces(&[])?;
-        let (place, deadline) = (self.place(), self.within(transfer, CONNECT_TIME));
+        let (place, deadline) = (self.context.place(), self.within(transfer, CONNECT_TIME));
         let reserve = async |link| Receiver::reserve(self, transfer.clone(), link).await;
         self.host.with_master(&place.config, &transfer.destination, deadline, reserve).await
     }
@@ -208,7 +222,7 @@ impl<H: Host> Storage<H> {
         } else if !self.host.takes_single_rows() {
             Some("a space has foreign keys, or a bitset for its shard index")
         } else {
-            self.outgoing.must_lock.borrow().get(&transfer.buckets[0]).copied()
+            self.must_lock.borrow().get(&transfer.buckets[0]).copied()
         };
         transfer.locked_because.set(reason);
         reason.is_none()
@@ -216,43 +230,56 @@ impl<H: Host> Storage<H> {
 
     /// Records `readonly`, and waits for the writes under way here.
     pub(super) async fn lock(&self, transfer: &Transfer) -> Result {
-        let Transfer { buckets, reign, options, .. } = transfer;
-        self.check_authority(*reign)?;
+        let Transfer { buckets, epoch, options, .. } = transfer;
+        self.role.check_authority(*epoch)?;
         self.check_sendable(buckets)?;
         transfer.locked_at.set(Some(self.host.now()));
-        self.turn(*reign, buckets, Status::Readonly, None).await?;
-        transfer
-            .held
-            .replace(self.drain(buckets, self.within(transfer, options.drain_timeout)).await);
+        self.records.set_status(*epoch, buckets, Status::Readonly, None).await?;
+        transfer.held.replace(
+            self.records.drain(buckets, self.within(transfer, options.drain_timeout)).await,
+        );
         let held = transfer.held.borrow().first().copied();
         held.map_or(Ok(()), |id| Err(Error::timeout(format!("a write is using bucket {id}"))))
     }
 
     pub(super) async fn unlock(&self, transfer: &Transfer) -> Result {
         let mut ids = transfer.buckets.clone();
-        ids.retain(|&id| matches!(self.status(id), Some(Status::Readonly | Status::Sending)));
-        self.turn(transfer.reign, &ids, Status::Active, None).await?;
+        ids.retain(|&id| {
+            matches!(self.records.status(id), Some(Status::Readonly | Status::Sending))
+        });
+        self.records.set_status(transfer.epoch, &ids, Status::Active, None).await?;
         self.end_pause(transfer);
         Ok(())
     }
 
     /// Takes locked buckets to `sending`, on every instance that could become master.
     pub(super) async fn mark(&self, transfer: &Transfer) -> Result {
-        let Transfer { buckets, destination, reign, options, .. } = transfer;
-        self.check_authority(*reign)?;
+        let Transfer { buckets, destination, epoch, options, .. } = transfer;
+        self.role.check_authority(*epoch)?;
         let deadline = self.within(transfer, options.sync_timeout + options.drain_timeout);
-        self.settle_replicas(buckets, options.drain_timeout, deadline).await?;
-        self.outwait_leases().await;
-        // An heir may have unlocked them, and taken writes.
-        if let Some(&id) = buckets.iter().find(|&&id| self.status(id) != Some(Status::Readonly)) {
-            return Err(refusal!(WrongBucket, id, "another master has changed its record"));
+        self.replicas.settle_replicas(buckets, options.drain_timeout, deadline).await?;
+        self.leases.outwait_leases().await;
+        // A provisional master may have unlocked them, and taken writes.
+        if let Some(&id) =
+            buckets.iter().find(|&&id| self.records.status(id) != Some(Status::Readonly))
+        {
+            return Err(Error::WrongBucket {
+                bucket_id: id,
+                reason: "another master has changed its record".into(),
+                destination: None,
+            });
         }
-        self.stake(*reign, buckets, self.path(buckets, Status::Sending, Some(destination))?)
+        self.records
+            .change_as_own(
+                *epoch,
+                buckets,
+                self.records.path(buckets, Status::Sending, Some(destination))?,
+            )
             .await?;
         // Whichever replica becomes master will now ask the destination before it takes the
         // buckets back, and will not use the generation again.
-        self.await_replicas(self.within(transfer, options.sync_timeout)).await?;
-        self.check_untouched(*reign, buckets)
+        self.replicas.await_replicas(self.within(transfer, options.sync_timeout)).await?;
+        self.records.check_untouched(*epoch, buckets)
     }
 
     pub(super) fn generations(&self, transfer: &Transfer) -> Vec<u64> {
@@ -272,17 +299,17 @@ impl<H: Host> Storage<H> {
         self.seal(transfer, receiver, self.generations(transfer).pop().filter(|_| is_live)).await
     }
 
-    /// A binding seal lets an heir of this master finish the transfer.
+    /// A binding seal lets a provisional master of this master finish the transfer.
     async fn seal(
         &self,
         transfer: &Transfer,
         receiver: &mut Receiver<'_, H>,
         generation: Option<u64>,
     ) -> Result {
-        self.check_untouched(transfer.reign, &transfer.buckets)?;
-        let may_have_heir = self.host.term().is_none() && !self.others().is_empty();
-        let is_binding = may_have_heir && receiver.is_current();
-        transfer.phase.set(Phase::HandingOver);
+        self.records.check_untouched(transfer.epoch, &transfer.buckets)?;
+        let may_have_successor = self.host.term().is_none() && !self.replicas.others().is_empty();
+        let is_binding = may_have_successor && receiver.is_ours();
+        transfer.phase.set(TransferPhase::HandingOver);
         transfer.is_bound.set(is_binding);
         receiver.seal(SealTerms { is_binding, generation }).await.inspect_err(|error| {
             // Any other error may be that of a caller's fiber, which left the work running.

@@ -6,15 +6,18 @@ local DESTINATION = 'storage/transfer/destination.rs'
 local COPY = 'storage/transfer/copy.rs'
 local JOURNAL = 'storage/journal/mod.rs'
 local KEYS = 'storage/journal/keys.rs'
-local LATE = 'storage/recovery/late.rs'
+local LATE = 'storage/collector/late.rs'
 local VERDICT = 'storage/recovery/verdict.rs'
-local CATCH_UP = 'storage/role/catch_up.rs'
-local SWITCHOVER = 'storage/role/switchover.rs'
+local CATCH_UP = 'storage/take_over/catch_up.rs'
+local SWITCHOVER = 'storage/switchover/mod.rs'
 
-local NO_SETTLING =
-    { SOURCE, '<<self.settle_replicas(buckets, options.drain_timeout, deadline).await>>', 'Ok(())' }
+local NO_SETTLING = {
+    SOURCE,
+    '<<self.replicas.settle_replicas(buckets, options.drain_timeout, deadline).await>>',
+    'Ok(())',
+}
 local NO_FLUSH = { CATCH_UP, '<<self.host.flush_log().await>>', 'Ok(())' }
-local IS_WRITING = '<<self.host.is_pending(None) || self.records.writes.get() > 0>>'
+local IS_WRITING = '<<self.host.is_pending(None) || self.records.is_writing()>>'
 
 return {
     -- Transfers.
@@ -22,7 +25,7 @@ return {
         name = 'The source does not wait for its own writes',
         {
             SOURCE,
-            '<<self.drain(buckets, self.within(transfer, options.drain_timeout)).await>>',
+            '<<self.records.drain(buckets, self.within(transfer, options.drain_timeout)).await>>',
             'vec![]',
         },
         { 'bucket/state.rs', 'Some(Sending | Sent) => <<references.writes > 0>>', 'false' },
@@ -33,14 +36,18 @@ return {
         NO_SETTLING,
         {
             SOURCE,
-            '<<self.await_replicas(self.within(transfer, options.sync_timeout)).await>>?; '
-                .. 'self.check_untouched',
+            '<<self.replicas.await_replicas(self.within(transfer, options.sync_timeout)).await>>?; '
+                .. 'self.records.check_untouched',
             'Ok(())',
         },
     },
     {
         name = 'The destination calls the rows safe before its replicas have them',
-        { DESTINATION, '<<self.await_replicas(self.host.after(timeout)).await>>', 'Ok(())' },
+        {
+            DESTINATION,
+            '<<self.replicas.await_replicas(self.host.after(timeout)).await>>',
+            'Ok(())',
+        },
     },
     {
         name = 'Row counts and checksums are not compared',
@@ -50,9 +57,9 @@ return {
         name = 'The source activates the copy before it records sent',
         {
             SOURCE,
-            '<<self.turn(*reign, buckets, Status::Sent, None).await>>',
+            '<<self.records.set_status(*epoch, buckets, Status::Sent, None).await>>',
             [[return match receiver.activate().await {
-                Ok(()) => self.turn(*reign, buckets, Status::Sent, None).await,
+                Ok(()) => self.records.set_status(*epoch, buckets, Status::Sent, None).await,
                 Err(error) => self.unlock(transfer).await.and(Err(error)),
             }]],
         },
@@ -61,21 +68,21 @@ return {
         name = 'The destination drops a verified copy when the source goes away',
         {
             DESTINATION,
-            'if <<intake.phase.get() == Phase::Open>> {',
-            'matches!(intake.phase.get(), Phase::Open | Phase::Sealed)',
+            'if <<intake.step.get() == IntakeStep::Open>> {',
+            'matches!(intake.step.get(), IntakeStep::Open | IntakeStep::Sealed)',
         },
     },
     {
         name = 'A transfer waits for a write to a bucket that is no longer locked',
         {
-            'storage/records.rs',
+            'storage/records/mod.rs',
             'held.iter().any(|&id| <<self.status(id).is_some_and(Status::is_writable)>>)',
             'false',
         },
     },
     {
         name = 'The collector does not wait for reads on replicas',
-        { 'storage/recovery/collector.rs', '<<read_elsewhere.contains(&id)>>', 'false' },
+        { 'storage/collector/mod.rs', '<<read_elsewhere.contains(&id)>>', 'false' },
     },
 
     -- Catching up, and recovery.
@@ -95,11 +102,11 @@ return {
     },
     {
         name = 'Catch-up does not ask the others again when an instance leaves the config',
-        { CATCH_UP, '<<!self.is_at(&place)>>', 'false' },
+        { CATCH_UP, '<<!self.context.is_at(&place)>>', 'false' },
         {
             CATCH_UP,
             '<<Some((id, result.err()?, false))>>',
-            'self.others().contains(&id).then_some((id, result.err()?, false))',
+            'self.replicas.others().contains(&id).then_some((id, result.err()?, false))',
         },
     },
     {
@@ -123,15 +130,15 @@ return {
     -- A dead master.
     {
         name = 'A master waits for its dead predecessor',
-        { CATCH_UP, 'self.set_heir(<<is_heir>>)', 'false' },
+        { CATCH_UP, 'self.role.set_provisional(<<is_provisional>>)', 'false' },
     },
     {
-        name = 'An heir gives a bucket away with no binding seal',
-        { VERDICT, 'is_heir && <<peer.is_firsthand && !peer.is_in_doubt>>', 'true' },
+        name = 'A provisional master gives a bucket away with no binding seal',
+        { VERDICT, 'is_provisional && <<peer.is_firsthand && !peer.is_in_doubt>>', 'true' },
     },
     {
-        name = 'A destination drops its copy on the word of an heir',
-        { VERDICT, 'if <<peer.is_in_doubt || is_heir && !peer.is_firsthand>>', 'false' },
+        name = 'A destination drops its copy on the word of a provisional master',
+        { VERDICT, 'if <<peer.is_in_doubt || is_provisional && !peer.is_firsthand>>', 'false' },
     },
     {
         name = 'The source takes a bucket back after a binding seal',
@@ -139,7 +146,7 @@ return {
     },
     {
         name = 'A garbage record is deleted before every replica has it',
-        { 'storage/recovery/collector.rs', 'if <<is_everywhere>> {', 'true' },
+        { 'storage/collector/mod.rs', 'if <<is_everywhere>> {', 'true' },
     },
     {
         name = "A source's questions keep the destination from activating its copy",
@@ -148,7 +155,7 @@ return {
     {
         name = 'The collector takes an uncommitted garbage record for replicated',
         {
-            'storage/recovery/collector.rs',
+            'storage/collector/mod.rs',
             'garbage.retain(|&id| <<!self.host.is_pending(Some(id))>>)',
             'true',
         },
@@ -165,13 +172,13 @@ return {
     },
     {
         name = 'A transfer does not outwait leases',
-        { SOURCE, '<<self.outwait_leases().await>>', '()' },
+        { SOURCE, '<<self.leases.outwait_leases().await>>', '()' },
     },
     {
         name = 'A replica serves trusted reads with no lease',
         {
             'storage/replication/lease.rs',
-            '<<self.host.now() < self.leases.own_until.get()>>',
+            '<<self.host.now() < self.own_until.get()>>',
             'true',
         },
     },
@@ -179,31 +186,31 @@ return {
         name = 'A replica with no elections takes no lease',
         {
             'storage/replication/lease.rs',
-            '<<!self.is_master()>> || self.host.term().is_some()',
+            '<<!self.role.is_master()>> || self.host.term().is_some()',
             'false',
         },
     },
     {
         name = 'A master grants a lease to a replica that it does not wait for',
-        { 'storage/replication/lease.rs', '<<holder != self.place().instance>>', 'false' },
+        { 'storage/replication/lease.rs', '<<holder != self.context.place().instance>>', 'false' },
     },
 
     -- Taking over, and switching over.
     {
         name = 'A new master takes writes before it has what a replica has',
         {
-            'storage/role/take_over.rs',
-            'Word::Final(theirs) if <<host.vclock().covers(theirs)>> => true',
+            'storage/take_over/mod.rs',
+            'Reply::Final(theirs) if <<host.vclock().covers(theirs)>> => true',
             'true',
         },
     },
     {
         name = 'A new master does not wait for one that is still writing',
-        { 'storage/role/take_over.rs', 'Word::Writing => <<false>>', 'true' },
+        { 'storage/take_over/mod.rs', 'Reply::Writing => <<false>>', 'true' },
     },
     {
         name = 'A switchover does not wait for writes to end',
-        { SWITCHOVER, '<<self.await_calls(deadline).await>>', 'true' },
+        { SWITCHOVER, '<<self.resignation.await_calls(deadline).await>>', 'true' },
     },
     {
         name = 'A router reports that its direct writes have ended while they run',
@@ -215,7 +222,7 @@ return {
     },
     {
         name = 'A switchover does not wait for the leases of routers',
-        { SWITCHOVER, '<<self.await_writers(deadline).await>>', 'true' },
+        { SWITCHOVER, '<<self.writers.await_writers(self.number.get(), deadline).await>>', 'true' },
     },
     {
         name = 'A switchover does not wait for the target to have everything',
@@ -225,7 +232,7 @@ return {
         name = 'A switchover rolls back when the target does not answer',
         {
             SWITCHOVER,
-            '<<self.ask_outcome(reign, &target.id, host.after(LAST_STEP_TIME)).await>>',
+            '<<self.ask_outcome(epoch, &target.id, host.after(LAST_STEP_TIME)).await>>',
             'Some(false)',
         },
     },
@@ -338,7 +345,7 @@ return {
             'storage/rebalancer/placement.rs',
             '<<placement.instance.as_ref() == Some(&place.instance)>>',
             'placement.instance.as_ref() == Some(&place.instance) '
-                .. '|| self.rebalancer.service.is_running()',
+                .. '|| self.service.is_running()',
         },
     },
     {

@@ -1,32 +1,32 @@
 //! The router's side of the bootstrap.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::{BootstrapState, Share};
 use crate::config::{Config, ReplicasetId};
-use crate::rebalancer::balance::initial_counts;
-use crate::storage::error::refusal;
-use crate::storage::host::{Kind, Link, Network, Time};
-use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
-use crate::storage::wire::{
-    BootstrapClear, BootstrapCreate, BootstrapPlan, BucketForceCreate, BucketsCount, Command,
-    GetBootstrapState, RecoveryBucketStat, Sync,
+use crate::protocol::error::{Code, Error, Result};
+use crate::protocol::network::{Kind, Link, Network};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{
+    BootstrapClear, BootstrapCreate, BootstrapPlan, BootstrapState, BucketForceCreate,
+    BucketsCount, Command, GetBootstrapState, RecoveryBucketStat, Share, Sync,
 };
-use crate::storage::{Code, Result};
+use crate::rebalancer::balance::initial_counts;
 
 const BUCKETS_PER_CALL: u32 = 50_000;
 /// For upstream's master, which refuses at once where ours would wait.
-const CATCH_UP_TIME: Time = 3.0;
-const RETRY_PAUSE: Time = 0.05;
+const CATCH_UP_TIME: Duration = seconds(3.0);
+const RETRY_PAUSE: Duration = seconds(0.05);
 
-struct Bootstrap<'a, N> {
+struct Attempt<'a, N> {
     network: &'a N,
     config: &'a Config,
     /// For each request.
-    timeout: Time,
+    timeout: Duration,
     states: BTreeMap<ReplicasetId, BootstrapState>,
 }
 
@@ -44,16 +44,16 @@ fn new_plan(config: &Config) -> Vec<Share> {
 pub async fn bootstrap(
     network: &impl Network,
     config: &Config,
-    timeout: Time,
+    timeout: Duration,
     objection: Option<&str>,
 ) -> Result<Option<Vec<Share>>> {
-    let mut job = Bootstrap { network, config, timeout, states: BTreeMap::new() };
+    let mut job = Attempt { network, config, timeout, states: BTreeMap::new() };
     let answers = join_all(config.sharding.keys().map(|id| job.read_state(id))).await;
     let has_buckets = answers.iter().flatten().any(|state| state.count > 0);
     let begun =
         answers.iter().flatten().find_map(|state| state.plan.clone()).filter(|_| has_buckets);
     if has_buckets && begun.is_none() {
-        return Err(refusal!(NonEmpty));
+        return Err(Error::NonEmpty);
     }
     for (id, answer) in config.sharding.keys().zip(answers) {
         job.states.insert(id.clone(), answer?);
@@ -61,7 +61,7 @@ pub async fn bootstrap(
     if let Some(reason) =
         config.sharding.is_empty().then_some("it has no replicasets").or(objection)
     {
-        return Err(refusal!(InvalidCfg, reason));
+        return Err(Error::InvalidCfg { reason: reason.into() });
     }
     if let Some(plan) = begun {
         // A master may have answered just before another router stored the plan there.
@@ -84,7 +84,7 @@ pub async fn bootstrap(
     job.carry_out(&plan).await.map(|()| Some(plan))
 }
 
-impl<N: Network> Bootstrap<'_, N> {
+impl<N: Network> Attempt<'_, N> {
     async fn ask<C: Command>(&self, id: &ReplicasetId, command: C) -> Result<C::Answer> {
         let (network, deadline) = (self.network, self.network.after(self.timeout));
         let ask = async |link: N::Link| network.ask(&link, deadline, command.clone()).await;
@@ -109,8 +109,8 @@ impl<N: Network> Bootstrap<'_, N> {
 
     /// Upstream's master counts its buckets even while it lacks its predecessor's. Its answers to
     /// recovery tell whether it has caught up.
-    async fn await_upstream(&self, link: &N::Link, deadline: Time) -> Result {
-        let give_up_at = self.network.after(CATCH_UP_TIME.min(self.timeout / 2.0));
+    async fn await_upstream(&self, link: &N::Link, deadline: Instant) -> Result {
+        let give_up_at = self.network.after(CATCH_UP_TIME.min(self.timeout / 2));
         loop {
             match self.network.ask(link, deadline, RecoveryBucketStat { id: 1 }).await {
                 Err(error) if error.code() == Code::MasterNotSynced => {
@@ -125,11 +125,12 @@ impl<N: Network> Bootstrap<'_, N> {
     }
 
     async fn carry_out(&self, plan: &[Share]) -> Result {
-        let state_of =
-            |id: &ReplicasetId| self.states.get(id).ok_or_else(|| refusal!(NoSuchReplicaset, id));
+        let state_of = |id: &ReplicasetId| {
+            self.states.get(id).ok_or_else(|| Error::NoSuchReplicaset { replicaset: id.clone() })
+        };
         let shares: Vec<_> =
             plan.iter().map(|s| Ok((s, state_of(&s.0)?))).collect::<Result<_>>()?;
-        let replica_time = self.timeout / 2.0;
+        let replica_time = self.timeout / 2;
         // Upstream's storages keep no plan, so they go first: once one of ours has begun, they
         // are known to be complete, whatever the rebalancer has done since.
         let have_ours_begun = shares.iter().any(|(_, s)| s.is_ours && (s.is_done || s.count > 0));
@@ -141,12 +142,12 @@ impl<N: Network> Bootstrap<'_, N> {
                 }
                 // A replica that is out of reach must not fail the bootstrap.
                 _ = self
-                    .ask(id, Sync { timeout: replica_time.min(self.config.sync_timeout) })
+                    .ask(id, Sync { timeout: replica_time.min(seconds(self.config.sync_timeout)) })
                     .await;
             }
         }
         let planned = || shares.iter().filter(|(_, state)| state.plan.is_some()).map(|(s, _)| &s.0);
-        let (most, timeout) = (BUCKETS_PER_CALL, Some(replica_time));
+        let (most, timeout) = (BUCKETS_PER_CALL, replica_time);
         for id in planned() {
             while !self.ask(id, BootstrapCreate { plan: plan.to_vec(), most, timeout }).await? {}
         }

@@ -2,27 +2,29 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Storage;
-use super::host::{Host, Level, Time};
-use super::wait::{Finally, Signal, Wait};
+use crate::protocol::network::Level;
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::wait::{Finally, Signal, Wait};
+use crate::storage::host::Tasks;
 
-const FIRST_BACKOFF: Time = 0.02;
-const LONGEST_BACKOFF: Time = 2.0;
+const FIRST_BACKOFF: Duration = seconds(0.02);
+const LONGEST_BACKOFF: Duration = seconds(2.0);
 /// Problems come and go in normal work. One that lasts this long is reported.
-const LASTING_TIME: Time = 2.0;
+const LASTING_TIME: Duration = seconds(2.0);
 
 /// When the next step is due, and what is wrong meanwhile.
 pub struct Next {
     /// With none, the service backs off.
-    pub pause: Option<Time>,
+    pub pause: Option<Duration>,
     pub problem: Option<String>,
 }
 
 impl Next {
-    pub fn after(pause: Time) -> Self {
+    pub fn after(pause: Duration) -> Self {
         Self { pause: Some(pause), problem: None }
     }
 
@@ -50,12 +52,12 @@ pub struct Service {
     activity: Cell<&'static str>,
     steps: Cell<u64>,
     /// Why the last step failed, and since when steps have failed.
-    problem: RefCell<Option<(String, Time)>>,
+    problem: RefCell<Option<(String, Instant)>>,
 }
 
 impl Service {
-    pub fn new(name: &'static str) -> Self {
-        Self {
+    pub fn new(name: &'static str) -> Rc<Self> {
+        Rc::new(Self {
             name,
             run: Cell::new(0),
             is_due: Cell::new(false),
@@ -63,7 +65,7 @@ impl Service {
             activity: Cell::new("starting"),
             steps: Cell::new(0),
             problem: RefCell::new(None),
-        }
+        })
     }
 
     pub fn name(&self) -> &'static str {
@@ -97,7 +99,7 @@ impl Service {
         self.problem.borrow().as_ref().map(|(text, _)| text.clone())
     }
 
-    pub fn lasting_problem(&self, now: Time) -> Option<String> {
+    pub fn lasting_problem(&self, now: Instant) -> Option<String> {
         let is_lasting = self.problem.borrow().as_ref()?.1 + LASTING_TIME < now;
         self.problem().filter(|_| is_lasting)
     }
@@ -113,7 +115,7 @@ impl Service {
         })
     }
 
-    async fn repeat(&self, host: &impl Host, run: u64, step: impl AsyncFn() -> Next) {
+    async fn repeat(&self, host: &impl Tasks, run: u64, step: impl AsyncFn() -> Next) {
         let (mut backoff, mut logged) = (FIRST_BACKOFF, None);
         while self.run.get() == run {
             self.is_due.set(false);
@@ -132,8 +134,8 @@ impl Service {
             self.problem.replace(problem.map(|text| (text, since.unwrap_or(host.now()))));
             self.steps.update(|steps| steps + 1);
             self.activity.set(if pause.is_some() { "idling" } else { "backoff" });
-            let wait = if self.is_due.get() { 0.0 } else { pause.unwrap_or(backoff) };
-            backoff = pause.map_or((backoff * 2.0).min(LONGEST_BACKOFF), |_| FIRST_BACKOFF);
+            let wait = if self.is_due.get() { Duration::ZERO } else { pause.unwrap_or(backoff) };
+            backoff = pause.map_or((backoff * 2).min(LONGEST_BACKOFF), |_| FIRST_BACKOFF);
             host.by(host.after(wait), self.woken.next()).await;
             // After news, the peers that it waits for are about to act too.
             if self.is_due.get() {
@@ -141,30 +143,27 @@ impl Service {
             }
         }
     }
-}
 
-impl<H: Host> Storage<H> {
-    /// Starts, wakes or stops a service.
-    pub(super) fn set_running(
-        &self,
-        service: fn(&Self) -> &Service,
+    /// Starts, wakes or stops it.
+    pub fn set_running(
+        self: &Rc<Self>,
+        host: &impl Tasks,
         should_run: bool,
-        step: impl AsyncFn(&Self) -> Next + 'static,
+        step: impl AsyncFn() -> Next + 'static,
     ) {
-        let state = service(self);
         if !should_run {
-            return state.stop();
-        } else if state.is_running() {
-            return state.wake();
+            return self.stop();
+        } else if self.is_running() {
+            return self.wake();
         }
-        state.run.update(|run| run + 1);
-        state.set_activity("starting");
-        let run = state.run.get();
-        self.spawn(state.name, async move |storage: Rc<Self>| {
-            let state = service(&storage);
+        self.run.update(|run| run + 1);
+        self.set_activity("starting");
+        let (service, run, own_host) = (self.clone(), self.run.get(), host.clone());
+        let task = async move {
             // After a panic, the next `reconcile` finds it stopped.
-            let _end = Finally(|| _ = (state.run.get() == run).then(|| state.stop()));
-            state.repeat(&storage.host, run, async || step(&storage).await).await;
-        });
+            let _end = Finally(|| _ = (service.run.get() == run).then(|| service.stop()));
+            service.repeat(&own_host, run, step).await;
+        };
+        host.spawn(self.name, Box::pin(task));
     }
 }

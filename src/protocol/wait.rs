@@ -2,11 +2,13 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use tokio::sync::Notify;
 
-use super::host::{FOREVER, Network, Time};
+use crate::protocol::network::Network;
+use crate::protocol::time::Instant;
 
 /// Announces that a condition may have come true. It needs no runtime.
 #[derive(Default)]
@@ -24,17 +26,17 @@ impl Signal {
 
 #[allow(async_fn_in_trait)]
 pub trait Wait: Network {
-    /// The moment that is so many seconds away. A peer may have sent any number.
-    fn after(&self, seconds: Time) -> Time {
-        self.now() + if seconds > 0.0 { seconds.min(FOREVER) } else { 0.0 }
+    /// The moment that is so far away.
+    fn after(&self, length: Duration) -> Instant {
+        self.now() + length
     }
 
-    async fn sleep(&self, seconds: Time) {
-        self.sleep_until(self.after(seconds)).await;
+    async fn sleep(&self, length: Duration) {
+        self.sleep_until(self.after(length)).await;
     }
 
     /// `None` if the deadline comes first.
-    async fn by<T>(&self, deadline: Time, work: impl Future<Output = T>) -> Option<T> {
+    async fn by<T>(&self, deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
         match select(pin!(work), pin!(self.sleep_until(deadline))).await {
             Either::Left((result, _)) => Some(result),
             Either::Right(_) => None,
@@ -45,7 +47,7 @@ pub trait Wait: Network {
     async fn until(
         &self,
         signal: &Signal,
-        deadline: Time,
+        deadline: Instant,
         mut holds: impl FnMut() -> bool,
     ) -> bool {
         while !holds() {

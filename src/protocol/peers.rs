@@ -2,17 +2,18 @@
 //! a restart on other code is never missed.
 
 use std::pin::pin;
+use std::time::Duration;
 
-use super::error::{Origin, refusal};
-use super::host::{Kind, Link, Network, Time};
-use super::wait::Wait;
-use super::wire::{BucketTestSend, Command, Info, InfoOptions, Sync, Timeout};
-use super::{Code, Error, Result};
 use crate::config::{Config, InstanceId, MasterMode, ReplicasetId};
+use crate::protocol::error::{Code, Error, Origin, Result};
+use crate::protocol::network::{Kind, Link, Network};
+use crate::protocol::time::{Instant, seconds};
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{BucketTestSend, Command, Info, InfoOptions, Sync, Timeout};
 use crate::routing::retry::{self, Attempt, Failure, Next};
 
 /// A wait may be long while buckets are locked, so its connection is probed this often.
-const PROBE_PAUSE: Time = 1.0;
+const PROBE_PAUSE: Duration = seconds(1.0);
 
 #[allow(async_fn_in_trait)]
 pub trait Peers: Network {
@@ -20,7 +21,7 @@ pub trait Peers: Network {
     async fn finish<T>(
         &self,
         link: &Self::Link,
-        deadline: Time,
+        deadline: Instant,
         answer: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let mut answer = pin!(answer);
@@ -40,7 +41,7 @@ pub trait Peers: Network {
     async fn ask<C: Command>(
         &self,
         link: &Self::Link,
-        deadline: Time,
+        deadline: Instant,
         command: C,
     ) -> Result<C::Answer> {
         self.finish(link, deadline, link.ask(command)).await
@@ -51,7 +52,7 @@ pub trait Peers: Network {
         &self,
         replicaset: &ReplicasetId,
         instance: Option<&InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Self::Link> {
         let link = self.connect(replicaset, instance, deadline).await?;
         if link.kind().is_none() {
@@ -65,7 +66,7 @@ pub trait Peers: Network {
         &self,
         replicaset: &ReplicasetId,
         instance: Option<&InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Self::Link> {
         usable(self.identified_link(replicaset, instance, deadline).await?)
     }
@@ -75,7 +76,7 @@ pub trait Peers: Network {
         &self,
         config: &Config,
         replicaset: &ReplicasetId,
-        deadline: Time,
+        deadline: Instant,
         mut job: impl AsyncFnMut(Self::Link) -> Result<T>,
     ) -> Result<T> {
         let is_auto = config.sharding.get(replicaset).is_some_and(|r| r.master == MasterMode::Auto);
@@ -87,8 +88,8 @@ pub trait Peers: Network {
             };
             (attempt.failure, attempt.number) = (Failure::NotMaster, attempt.number + 1);
             let decision = retry::decide(attempt);
-            let pause = decision.pause.as_secs_f64();
-            if decision.next != Next::Retry || self.after(2.0 * pause) >= deadline {
+            let pause = decision.pause;
+            if decision.next != Next::Retry || self.after(2 * pause) >= deadline {
                 return Err(error);
             }
             self.recheck(replicaset);
@@ -101,7 +102,7 @@ pub trait Peers: Network {
         &self,
         config: &Config,
         replicaset: &ReplicasetId,
-        deadline: Time,
+        deadline: Instant,
         mut job: impl AsyncFnMut(Self::Link) -> Result<T>,
     ) -> Result<T> {
         let job = async |link| job(usable(link)?).await;
@@ -109,8 +110,8 @@ pub trait Peers: Network {
     }
 
     /// Waits until an upstream master's replicas have all that it has written.
-    async fn sync_peer(&self, link: &Self::Link, timeout: Time) -> Result<bool> {
-        match self.ask(link, self.after(timeout + 1.0), Sync { timeout }).await {
+    async fn sync_peer(&self, link: &Self::Link, timeout: Duration) -> Result<bool> {
+        match self.ask(link, self.after(timeout + PROBE_PAUSE), Sync { timeout }).await {
             Err(error) if error.origin() != Origin::Refused => Err(error),
             result => Ok(result.is_ok()),
         }
@@ -120,16 +121,20 @@ pub trait Peers: Network {
 impl<N: Network> Peers for N {}
 
 fn usable<L: Link>(link: L) -> Result<L> {
-    if link.kind() == Some(Kind::Old) { Err(refusal!(PeerTooOld, link.label())) } else { Ok(link) }
+    if link.kind() == Some(Kind::Old) {
+        Err(Error::PeerTooOld { replica: link.label() })
+    } else {
+        Ok(link)
+    }
 }
 
-async fn identify<N: Network>(network: &N, link: &N::Link, deadline: Time) -> Result<Kind> {
+async fn identify<N: Network>(network: &N, link: &N::Link, deadline: Instant) -> Result<Kind> {
     let options = Some(InfoOptions { extended: true });
-    if network.ask(link, deadline, Info { options }).await?.extended.is_some() {
+    if network.ask(link, deadline, Info { options }).await?.is_ours() {
         return Ok(Kind::Ours);
     }
     // Upstream has had this command for as long as it has had the `readonly` status.
-    let probe = BucketTestSend { ids: Vec::new(), options: Timeout { timeout: 0.0 } };
+    let probe = BucketTestSend { ids: Vec::new(), options: Timeout { timeout: Duration::ZERO } };
     match network.ask(link, deadline, probe).await {
         Ok(_) => Ok(Kind::Upstream),
         Err(error) if error.origin() == Origin::Raised && error.code() == Code::Plain => {

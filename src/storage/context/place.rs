@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use sha1::{Digest, Sha1};
 
-use super::Result;
-use super::error::refusal;
 use crate::config::{Config, InstanceId, Replicaset, ReplicasetId};
+use crate::protocol::error::{Error, Result};
 
 pub struct Place {
     pub config: Arc<Config>,
@@ -36,7 +35,7 @@ impl Place {
             sharding.iter().find(|(_, replicaset)| replicaset.uuid == Some(uuid))
         };
         let found = sharding.get_key_value(id).or_else(by_uuid);
-        found.map(|(id, _)| id).ok_or_else(|| refusal!(NoSuchReplicaset, id))
+        found.map(|(id, _)| id).ok_or_else(|| Error::NoSuchReplicaset { replicaset: id.into() })
     }
 
     /// Stands for the ids of the replicasets, and spares sending them.

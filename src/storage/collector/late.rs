@@ -5,31 +5,37 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Duration;
 
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
 use crate::iproto::scan;
+use crate::protocol::error::{Code, Origin, Result};
+use crate::protocol::network::{Level, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::seconds;
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{FindRows, Index, Rows};
+use crate::storage::context::place::Place;
 use crate::storage::host::{
-    Chunk, Host, Index, Key, Keys, LateRows, Level, Link, Logged, Rows, Time,
+    Chunk, Key, Keys, LateRows, Logged, RecordStore, RowWriter, Scales, WriteLog,
 };
-use crate::storage::journal::{Backlog, Finding, Follower, Journal, Mirror, Search, await_visible};
-use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
-use crate::storage::wire::FindRows;
-use crate::storage::{Code, Origin, Place, Result};
+use crate::storage::journal::keys::{Backlog, Finding, Search};
+use crate::storage::journal::mirror::Mirror;
+use crate::storage::journal::{Follower, Journal, await_visible};
 
 /// A new owner must be within reach so soon.
-const OWNER_TIME: Time = 1.0;
+const OWNER_TIME: Duration = seconds(1.0);
 /// It then gets this long to say which of the deleted keys it has. Vinyl may read each from disk.
-const ANSWER_TIME: Time = 10.0;
+const ANSWER_TIME: Duration = seconds(10.0);
 /// It is asked once so many keys have come together, and at the end of the collector's step.
 const KEYS_TO_ASK: usize = 2000;
 /// How many of the log's newest files each search for a cut reads.
 const SEARCHED_FILES: [usize; 3] = [1, 4, usize::MAX];
 
 /// Buckets whose rows are known to be on their new owners up to the same position of the log.
-struct Watch<H: Host> {
+struct Watch<H: RecordStore + RowWriter + Scales + WriteLog> {
     owners: BTreeMap<BucketId, ReplicasetId>,
     follower: Follower<H>,
     mirror: Mirror,
@@ -44,7 +50,7 @@ struct Absent {
     keys: BTreeMap<Index, Vec<Key>>,
 }
 
-pub struct LateWrites<H: Host> {
+pub struct LateWrites<H: RecordStore + RowWriter + Scales + WriteLog> {
     host: H,
     journal: Rc<Journal<H>>,
     watches: RefCell<Vec<Rc<RefCell<Watch<H>>>>>,
@@ -58,18 +64,18 @@ pub struct LateWrites<H: Host> {
     found_count: Cell<usize>,
 }
 
-impl<H: Host> LateWrites<H> {
-    pub fn new(host: H, journal: Rc<Journal<H>>) -> Self {
-        Self {
+impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
+    pub fn new(host: H, journal: &Rc<Journal<H>>) -> Rc<Self> {
+        Rc::new(Self {
             host,
-            journal,
+            journal: journal.clone(),
             watches: RefCell::default(),
             never_owned: RefCell::default(),
             erased: RefCell::default(),
             absent: RefCell::default(),
             present: RefCell::default(),
             found_count: Cell::default(),
-        }
+        })
     }
 
     /// Grows when a late row is found that has not been deleted yet.
@@ -444,7 +450,7 @@ impl<H: Host> LateWrites<H> {
             if position >= goal {
                 return Ok(found);
             }
-            self.host.sleep(0.0).await;
+            self.host.sleep(Duration::ZERO).await;
         }
     }
 }

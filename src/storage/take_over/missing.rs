@@ -3,28 +3,38 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::Reign;
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, Status};
 use crate::config::InstanceId;
-use crate::storage::error::refusal;
-use crate::storage::host::{Host, Level, Time};
-use crate::storage::peers::Peers;
-use crate::storage::wait::Wait;
-use crate::storage::wire::BucketRecords;
-use crate::storage::{Error, Result, Storage, Vclock};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::network::{Level, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::time::seconds;
+use crate::protocol::vclock::Vclock;
+use crate::protocol::wait::Wait;
+use crate::protocol::wire::{BucketRecords, RECORDS_AT_ONCE};
+use crate::storage::context::Context;
+use crate::storage::host::{RecordStore, Replication, RoleControl};
+use crate::storage::records::Records;
+use crate::storage::replication::replicas::Replicas;
+use crate::storage::role::{Epoch, Role};
 
-/// Buckets in one question, and the time for its answer.
-pub const RECORDS_AT_ONCE: usize = 1000;
-const ANSWER_TIME: Time = 1.0;
-const RECHECK_PAUSE: Time = 0.1;
+/// For one answer about records.
+const ANSWER_TIME: Duration = seconds(1.0);
+const RECHECK_PAUSE: Duration = seconds(0.1);
 
-#[derive(Default)]
-pub struct Missing {
+pub struct Missing<H: RecordStore + Replication + RoleControl> {
+    host: H,
+    context: Rc<Context<H>>,
+    role: Rc<Role<H>>,
+    records: Rc<Records<H>>,
+    replicas: Rc<Replicas<H>>,
     /// The positions that this master has not reached, by who has them.
     positions: RefCell<BTreeMap<InstanceId, Vclock>>,
     withheld: RefCell<BTreeMap<BucketId, Withheld>>,
@@ -33,7 +43,7 @@ pub struct Missing {
     /// crud's does, makes empty changes of its own.
     counted: Cell<Option<u64>>,
     /// A position that it has served without, and how far it was from there when it last counted.
-    /// This outlasts the reign: mending replication makes Tarantool read-only for a moment.
+    /// This outlasts the epoch: mending replication makes Tarantool read-only for a moment.
     owed: RefCell<(Vclock, u64)>,
     late: Cell<u64>,
 }
@@ -43,13 +53,6 @@ struct Withheld {
     here: Record,
     there: Option<Record>,
     witness: InstanceId,
-}
-
-/// An instance's records of some buckets, or those that it has lately deleted.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct KnownRecords {
-    vclock: Vclock,
-    pub records: Vec<(BucketId, Record)>,
 }
 
 /// What stands between this master and the other instances, for its alerts.
@@ -65,38 +68,50 @@ pub struct Succession {
     pub late: u64,
 }
 
-impl<H: Host> Storage<H> {
-    /// How many changes of other instances have been applied here.
-    pub(in crate::storage) fn foreign_changes(&self) -> u64 {
-        let vclock = self.host.vclock();
-        vclock.sum() - vclock.get(self.host.number())
+impl<H: RecordStore + Replication + RoleControl> Missing<H> {
+    pub fn new(
+        context: &Rc<Context<H>>,
+        role: &Rc<Role<H>>,
+        records: &Rc<Records<H>>,
+        replicas: &Rc<Replicas<H>>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            host: context.host.clone(),
+            context: context.clone(),
+            role: role.clone(),
+            records: records.clone(),
+            replicas: replicas.clone(),
+            positions: RefCell::default(),
+            withheld: RefCell::default(),
+            counted: Cell::default(),
+            owed: RefCell::default(),
+            late: Cell::default(),
+        })
     }
 
-    pub(super) fn begin_serving(&self) {
-        let may_lack_some = !self.is_being_handed_over_to();
-        self.role.missing.counted.set(may_lack_some.then(|| self.foreign_changes()));
+    pub fn begin_serving(&self) {
+        let may_lack_some = !self.role.is_being_handed_over_to();
+        self.counted.set(may_lack_some.then(|| self.host.foreign_changes()));
     }
 
-    pub(super) fn end_serving(&self) {
-        let missing = &self.role.missing;
-        missing.counted.take();
-        missing.positions.take();
+    pub fn end_serving(&self) {
+        self.counted.take();
+        self.positions.take();
         self.release_withheld();
     }
 
-    /// Not at the end of a reign: by the time that is noticed, the successor may have written.
-    pub(in crate::storage) fn count_late_changes(&self) {
-        let missing = &self.role.missing;
-        let (now, own) = (self.foreign_changes(), self.host.vclock());
-        let goes_on = missing.counted.get().is_some() && !self.is_caught_up();
-        let before = missing.counted.replace(goes_on.then_some(now)).unwrap_or(now);
-        let (position, distance) = missing.owed.take();
+    /// Not at the end of an epoch: by the time that is noticed, the successor may have written.
+    pub fn count_late_changes(&self) {
+        let (now, own) = (self.host.foreign_changes(), self.host.vclock());
+        let goes_on = self.counted.get().is_some() && !self.role.is_caught_up();
+        let before = self.counted.replace(goes_on.then_some(now)).unwrap_or(now);
+        let (position, distance) = self.owed.take();
         let left = own.lacks(&position);
-        missing.owed.replace((position, left));
+        self.owed.replace((position, left));
         let arrived = now.saturating_sub(before).max(distance.saturating_sub(left));
         // Under elections a deposed leader's changes arrive empty, or stop replication.
         if arrived > 0 && self.host.term().is_none() {
-            missing.late.update(|late| late + arrived);
+            self.late.update(|late| late + arrived);
             let text = "%s changes of another instance arrived after this one began to take writes";
             self.host.log(Level::Warn, text, &[&arrived]);
         }
@@ -105,25 +120,21 @@ impl<H: Host> Storage<H> {
     /// An operator has dealt with the changes that came late.
     pub fn dismiss_late_changes(&self) {
         self.count_late_changes();
-        self.role.missing.late.set(0);
+        self.late.set(0);
     }
 
-    pub(in crate::storage) fn succession(&self) -> Succession {
+    /// All of the succession but whom a take-over is waiting for.
+    pub fn shortfall(&self) -> Succession {
         self.count_late_changes();
-        let (missing, own) = (&self.role.missing, self.host.vclock());
-        let positions = missing.positions.borrow();
+        let own = self.host.vclock();
+        let positions = self.positions.borrow();
         let lacks = positions.iter().map(|(id, theirs)| (id.clone(), own.lacks(theirs)));
         Succession {
-            awaited: self.awaited(),
+            awaited: Vec::new(),
             lacks: lacks.filter(|(_, count)| *count > 0).collect(),
-            withheld: missing.withheld.borrow().len(),
-            late: missing.late.get(),
+            withheld: self.withheld.borrow().len(),
+            late: self.late.get(),
         }
-    }
-
-    pub(in crate::storage) fn give_records(&self, ids: &[BucketId]) -> KnownRecords {
-        let known = |&id: &BucketId| Some((id, self.host.record(id).or_else(|| self.deleted(id))?));
-        KnownRecords { vclock: self.host.vclock(), records: ids.iter().filter_map(known).collect() }
     }
 
     /// The buckets that are served here, and that the witness knows to have gone on.
@@ -134,8 +145,8 @@ impl<H: Host> Storage<H> {
     ) -> Result {
         let host = &self.host;
         let deadline = host.after(ANSWER_TIME);
-        let link = host.link(&self.place().replicaset, Some(witness), deadline).await?;
-        if !self.knows_succession(&link, deadline).await? {
+        let link = host.link(&self.context.place().replicaset, Some(witness), deadline).await?;
+        if !link.is_ours() {
             return Err(Error::plain("its release cannot tell"));
         }
         let served = Status::ALL.into_iter().filter(|status| status.is_readable());
@@ -163,8 +174,8 @@ impl<H: Host> Storage<H> {
     }
 
     /// Prepares to serve without having reached these positions.
-    pub(super) async fn go_without(&self, reign: Reign, positions: BTreeMap<InstanceId, Vclock>) {
-        if positions.is_empty() || self.reign() != reign {
+    pub async fn go_without(&self, epoch: Epoch, positions: BTreeMap<InstanceId, Vclock>) {
+        if positions.is_empty() || self.role.epoch() != epoch {
             return;
         }
         let departures = RefCell::default();
@@ -176,25 +187,25 @@ impl<H: Host> Storage<H> {
                 self.host.log(Level::Warn, text, &[id, &self.host.describe(&error)]);
             }
         }
-        if self.reign() == reign {
+        if self.role.epoch() == epoch {
             self.count_late_changes();
-            let (mut owed, _) = self.role.missing.owed.take();
+            let (mut owed, _) = self.owed.take();
             positions.values().for_each(|theirs| owed.merge(theirs));
             let distance = self.host.vclock().lacks(&owed);
-            self.role.missing.owed.replace((owed, distance));
-            self.role.missing.positions.replace(positions);
-            self.role.missing.withheld.replace(departures.take());
+            self.owed.replace((owed, distance));
+            self.positions.replace(positions);
+            self.withheld.replace(departures.take());
             self.publish_withheld();
         }
     }
 
-    pub(super) async fn await_missing(&self, reign: Reign) {
-        let positions = &self.role.missing.positions;
-        while self.reign() == reign && !positions.borrow().is_empty() {
-            let (own, others) = (self.host.vclock(), self.others());
+    pub async fn await_missing(&self, epoch: Epoch) {
+        let positions = &self.positions;
+        while self.role.epoch() == epoch && !positions.borrow().is_empty() {
+            let (own, others) = (self.host.vclock(), self.replicas.others());
             // A bucket that has left stays so, whatever becomes of the instance that knew it.
             let is_witness = |id: &InstanceId| {
-                self.role.missing.withheld.borrow().values().any(|bucket| bucket.witness == *id)
+                self.withheld.borrow().values().any(|bucket| bucket.witness == *id)
             };
             positions.borrow_mut().retain(|id, theirs| {
                 !own.covers(theirs) && (others.contains(id) || is_witness(id))
@@ -205,7 +216,7 @@ impl<H: Host> Storage<H> {
     }
 
     fn release_withheld(&self) {
-        let Missing { positions, withheld, .. } = &self.role.missing;
+        let Self { positions, withheld, .. } = self;
         let before = withheld.borrow().len();
         withheld.borrow_mut().retain(|&id, bucket| {
             let is_still_served = |record: Record| {
@@ -220,21 +231,12 @@ impl<H: Host> Storage<H> {
     }
 
     fn publish_withheld(&self) {
-        let ids: Vec<_> = self.role.missing.withheld.borrow().keys().copied().collect();
-        self.host.withhold(&ids);
-        self.note_buckets(false);
-    }
-
-    pub(in crate::storage) fn withholds_any(&self) -> bool {
-        !self.role.missing.withheld.borrow().is_empty()
-    }
-
-    /// Fails if the bucket has left, although its record here does not say so yet.
-    pub fn check_not_withheld(&self, id: BucketId) -> Result {
-        self.role.missing.withheld.borrow().get(&id).map_or(Ok(()), |bucket| {
+        let refusal = |(&id, bucket): (&BucketId, &Withheld)| {
             let reason = format!("instance {} knows that it has left", bucket.witness);
-            let destination = bucket.there.as_ref().and_then(|there| there.destination.as_ref());
-            Err(refusal!(WrongBucket, id, reason, destination))
-        })
+            let destination = bucket.there.as_ref().and_then(|there| there.destination.clone());
+            (id, Error::WrongBucket { bucket_id: id, reason, destination })
+        };
+        let refusals = self.withheld.borrow().iter().map(refusal).collect();
+        self.records.withhold(refusals);
     }
 }

@@ -2,52 +2,58 @@
 //! half done. Until the target may have been told, any failure rolls back. From then on this
 //! instance stays read-only until it knows the outcome: two masters are worse than none.
 
+pub mod promotion;
+pub mod resign;
+pub mod writers;
+
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::Reign;
-use crate::config::{FailoverMode, InstanceId, MasterMode, Replicaset};
-use crate::storage::error::refusal;
-use crate::storage::host::{Candidacy, FOREVER, Host, Level, Time};
-use crate::storage::peers::Peers;
-use crate::storage::wait::{Finally, Wait};
-use crate::storage::wire::{SwitchoverOffer, SwitchoverOutcome, SwitchoverTake, SwitchoverWait};
-use crate::storage::{Error, Origin, Result, Storage, Vclock};
-
-pub const DEFAULT_TIMEOUT: Time = 5.0;
-/// A switchover may answer this long after its timeout: the last step is never cut short.
-pub const GRACE: Time = 4.0;
-/// A router that has said nothing for this long is taken to be frozen, or cut off.
-pub const WRITER_SILENCE: Time = 1.0;
-pub const LACKS_FEATURE: &str = "it runs a release that has no switchover";
+use crate::config::InstanceId;
+use crate::protocol::error::{Error, Origin, Result};
+use crate::protocol::network::{Level, Link};
+use crate::protocol::peers::Peers;
+use crate::protocol::switchover::{LACKS_FEATURE, obstacle};
+use crate::protocol::time::{FOREVER, Instant, seconds};
+use crate::protocol::vclock::Vclock;
+use crate::protocol::wait::{Finally, Wait};
+use crate::protocol::wire::{
+    Brief, Extended, InfoOptions, SwitchoverOffer, SwitchoverOutcome, SwitchoverTake,
+    SwitchoverWait,
+};
+use crate::storage::context::{Context, This};
+use crate::storage::host::{Candidacy, Host, RoleState};
+use crate::storage::reads::turns::Turns;
+use crate::storage::replication::replicas::Replicas;
+use crate::storage::role::{Epoch, Role, SwitchoverPhase};
+use crate::storage::switchover::promotion::Promotion;
+use crate::storage::switchover::resign::Resignation;
+use crate::storage::switchover::writers::Writers;
 
 /// Before writes pause, the target has this long to answer and then to be near, and transfers
 /// have this long to end.
-const PATIENCE: Time = 1.0;
+const PATIENCE: Duration = seconds(1.0);
 /// The least time for the target to become master, and then to say whether it has.
-const LAST_STEP_TIME: Time = 1.5;
-const RETRY_PAUSE: Time = 0.05;
+const LAST_STEP_TIME: Duration = seconds(1.5);
+const RETRY_PAUSE: Duration = seconds(0.05);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Phase {
-    #[default]
-    Idle,
-    /// No transfer begins.
-    Preparing,
-    /// Routers are told that this is not the master, and what they have sent is still served.
-    Announced,
-    /// New writes are refused.
-    Closed,
-}
-
-#[derive(Default)]
-pub struct Switchover {
-    pub(super) phase: Cell<Phase>,
+pub struct Switchover<H: Host> {
+    host: H,
+    this: This<Self>,
+    context: Rc<Context<H>>,
+    role: Rc<Role<H>>,
+    replicas: Rc<Replicas<H>>,
+    turns: Rc<Turns<H>>,
+    writers: Rc<Writers<H>>,
+    resignation: Rc<Resignation<H>>,
+    promotion: Rc<Promotion<H>>,
     /// Tells one attempt from the next.
-    pub(super) number: Cell<u64>,
+    number: Cell<u64>,
     /// Whom this instance has handed over to, unless it has been master since.
-    pub(super) successor: RefCell<Option<InstanceId>>,
+    successor: RefCell<Option<InstanceId>>,
 }
 
 struct Target<L> {
@@ -56,93 +62,102 @@ struct Target<L> {
     lacks: u64,
 }
 
-/// Why a replicaset's master cannot be switched over by anyone, if it cannot.
-pub fn obstacle(replicaset: &Replicaset) -> Option<&'static str> {
-    match (&replicaset.master, replicaset.failover_mode) {
-        (MasterMode::Fixed(_), _) => Some(
-            "its master is fixed in the config. Move master = true there, and apply the config \
-             on the old master, then on the new one, then everywhere; or use master = 'auto'",
-        ),
-        (_, Some(FailoverMode::Supervised)) => {
-            Some("a failover coordinator appoints its master, so ask that to switch")
-        }
-        _ => None,
-    }
-}
-
-impl<H: Host> Storage<H> {
-    pub(in crate::storage) fn is_switching_over(&self) -> bool {
-        self.role.switchover.phase.get() != Phase::Idle
-    }
-
-    fn enter_phase(&self, phase: Phase) {
-        self.role.switchover.phase.set(phase);
-        self.publish();
-    }
-
-    /// Returns the new master. By default that is the most advanced replica that can be one.
-    pub async fn switch_over(&self, to: Option<InstanceId>, timeout: Time) -> Result<InstanceId> {
-        self.lead(to, self.host.after(timeout)).await.map_err(|error| {
-            let (place, reason) = (self.place(), self.host.describe(&error));
-            let other = self.host.master_of(&place.replicaset).filter(|id| *id != place.instance);
-            let master = if self.is_master() { Some(place.instance.clone()) } else { other };
-            self.host.log(Level::Warn, "the switchover failed: %s", &[&reason]);
-            refusal!(SwitchoverFailed, &place.replicaset, master.as_ref(), reason)
+impl<H: Host> Switchover<H> {
+    pub fn new(
+        context: &Rc<Context<H>>,
+        role: &Rc<Role<H>>,
+        replicas: &Rc<Replicas<H>>,
+        turns: &Rc<Turns<H>>,
+        writers: &Rc<Writers<H>>,
+        resignation: &Rc<Resignation<H>>,
+        promotion: &Rc<Promotion<H>>,
+    ) -> Rc<Self> {
+        This::make(|this| Self {
+            host: context.host.clone(),
+            this,
+            context: context.clone(),
+            role: role.clone(),
+            replicas: replicas.clone(),
+            turns: turns.clone(),
+            writers: writers.clone(),
+            resignation: resignation.clone(),
+            promotion: promotion.clone(),
+            number: Cell::default(),
+            successor: RefCell::default(),
         })
     }
 
-    async fn lead(&self, to: Option<InstanceId>, deadline: Time) -> Result<InstanceId> {
-        let (place, reign) = (self.place(), self.reign());
+    /// Returns the new master. By default that is the most advanced replica that can be one.
+    pub async fn switch_over(
+        &self,
+        to: Option<InstanceId>,
+        timeout: Duration,
+    ) -> Result<InstanceId> {
+        self.lead(to, self.host.after(timeout)).await.map_err(|error| {
+            let (place, reason) = (self.context.place(), self.host.describe(&error));
+            let other = self.host.master_of(&place.replicaset).filter(|id| *id != place.instance);
+            let master = if self.role.is_master() { Some(place.instance.clone()) } else { other };
+            self.host.log(Level::Warn, "the switchover failed: %s", &[&reason]);
+            Error::SwitchoverFailed {
+                replicaset: place.replicaset.clone(),
+                master: master.clone(),
+                reason,
+            }
+        })
+    }
+
+    async fn lead(&self, to: Option<InstanceId>, deadline: Instant) -> Result<InstanceId> {
+        let (place, epoch) = (self.context.place(), self.role.epoch());
         if let Some(text) = obstacle(place.own()) {
             return Err(Error::plain(text));
-        } else if self.is_switching_over() {
+        } else if self.role.is_switching_over() {
             return Err(Error::plain("another switchover is under way"));
-        } else if !self.standing().takes_writes {
-            return Err(self.not_master());
+        } else if !self.role.state().takes_writes {
+            return Err(self.role.not_master());
         } else if to.as_ref() == Some(&place.instance) {
             return Ok(place.instance.clone());
         }
-        self.role.switchover.number.update(|number| number + 1);
-        self.enter_phase(Phase::Preparing);
-        let _end = Finally(|| self.enter_phase(Phase::Idle));
+        self.number.update(|number| number + 1);
+        self.role.enter_phase(SwitchoverPhase::Preparing);
+        let _end = Finally(|| self.role.enter_phase(SwitchoverPhase::Idle));
 
-        if self.is_appointed().await? == Some(true) {
+        if self.promotion.is_appointed().await? == Some(true) {
             return Err(Error::plain(format!(
                 "the cluster config still makes {} the master, so a reload would undo the \
                  switch. {}",
                 place.instance,
-                self.how_to_appoint()
+                self.promotion.how_to_appoint()
             )));
         }
         let target = self.choose_target(to, deadline).await?;
-        self.hand_over(reign, &target, deadline).await.map_err(|error| {
-            if !self.is_master() || !self.has_appointed_master() {
+        self.hand_over(epoch, &target, deadline).await.map_err(|error| {
+            if !self.role.is_master() || !self.promotion.has_appointed_master() {
                 return error;
             }
             let advice = format!("Name {} in the cluster config again", place.instance);
             Error::plain(format!("{}. {advice}, or try again", self.host.describe(&error)))
         })?;
         self.host.log(Level::Info, "instance %s has taken over as master", &[&target.id]);
-        self.role.switchover.successor.replace((!self.is_master()).then(|| target.id.clone()));
+        self.successor.replace((!self.role.is_master()).then(|| target.id.clone()));
         Ok(target.id)
     }
 
-    fn soon(&self, deadline: Time) -> Time {
+    fn soon(&self, deadline: Instant) -> Instant {
         deadline.min(self.host.after(PATIENCE))
     }
 
     async fn choose_target(
         &self,
         to: Option<InstanceId>,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result<Target<H::Link>> {
         let ids = match to {
-            Some(id) if self.others().contains(&id) => vec![id],
-            Some(id) if self.place().own().instances.contains_key(&id) => {
+            Some(id) if self.replicas.others().contains(&id) => vec![id],
+            Some(id) if self.context.place().own().instances.contains_key(&id) => {
                 return Err(Error::plain(format!("instance {id} is an anonymous replica")));
             }
             Some(id) => return Err(Error::plain(format!("it has no instance {id}"))),
-            None => self.others(),
+            None => self.replicas.others(),
         };
         let answers = join_all(ids.iter().map(|id| self.make_offer(id, self.soon(deadline)))).await;
         let (mut targets, mut refusals) = (Vec::new(), Vec::new());
@@ -158,14 +173,15 @@ impl<H: Host> Storage<H> {
         targets.into_iter().min_by_key(|target| target.lacks).ok_or(Error::plain(reason))
     }
 
-    async fn make_offer(&self, id: &InstanceId, deadline: Time) -> Result<Target<H::Link>> {
+    async fn make_offer(&self, id: &InstanceId, deadline: Instant) -> Result<Target<H::Link>> {
         let (host, own) = (&self.host, self.host.vclock());
-        let link = host.identified_link(&self.place().replicaset, Some(id), deadline).await?;
-        if !self.knows_succession(&link, deadline).await? {
+        let link =
+            host.identified_link(&self.context.place().replicaset, Some(id), deadline).await?;
+        if !link.is_ours() {
             return Err(Error::plain(LACKS_FEATURE));
         }
         let offer = SwitchoverOffer {
-            number: self.role.switchover.number.get(),
+            number: self.number.get(),
             master: host.number(),
             has_elections: host.candidacy() != Candidacy::Off,
         };
@@ -173,12 +189,12 @@ impl<H: Host> Storage<H> {
         Ok(Target { id: id.clone(), link, lacks: theirs.vclock.lacks(&own) })
     }
 
-    async fn await_target(&self, target: &Target<H::Link>, deadline: Time) -> Result {
+    async fn await_target(&self, target: &Target<H::Link>, deadline: Instant) -> Result {
         let (host, wanted, id) = (&self.host, self.host.vclock(), &target.id);
         let mut position = Vclock::default();
         while !position.covers(&wanted) {
             let timeout = deadline - host.now();
-            if timeout <= 0.0 {
+            if timeout.is_zero() {
                 let lag = position.lacks(&wanted);
                 return Err(Error::plain(format!("{id} is behind, by {lag} changes")));
             }
@@ -194,74 +210,76 @@ impl<H: Host> Storage<H> {
         Ok(())
     }
 
-    async fn hand_over(&self, reign: Reign, target: &Target<H::Link>, deadline: Time) -> Result {
+    async fn hand_over(&self, epoch: Epoch, target: &Target<H::Link>, deadline: Instant) -> Result {
         let host = &self.host;
         // A transfer that is cut short is settled by the successor, but locks its buckets so long.
-        self.await_no_moves(self.soon(host.after((deadline - host.now()) / 4.0))).await;
+        self.turns.await_no_moves(self.soon(host.after((deadline - host.now()) / 4))).await;
         self.await_target(target, self.soon(deadline)).await?;
 
-        self.enter_phase(Phase::Announced);
-        if !self.await_writers(deadline).await {
+        self.role.enter_phase(SwitchoverPhase::Announced);
+        if !self.writers.await_writers(self.number.get(), deadline).await {
             return Err(Error::plain("a router's call to the master did not end in time"));
         }
-        self.enter_phase(Phase::Closed);
-        if !self.await_calls(deadline).await {
+        self.role.enter_phase(SwitchoverPhase::Closed);
+        if !self.resignation.await_calls(deadline).await {
             return Err(Error::plain("a write or a map-reduce call did not end in time"));
         }
-        if self.reign() != reign {
+        if self.role.epoch() != epoch {
             return Err(Error::plain("someone else changed the master meanwhile"));
         }
 
         let has_elections = host.candidacy() != Candidacy::Off;
         host.set_read_only(true).await?;
-        let reign = self.reign();
+        let epoch = self.role.epoch();
         let flushed = async {
             let timeout = || Error::timeout("the log of the master is not being written");
             host.by(deadline, host.flush_log()).await.ok_or_else(timeout)??;
             self.await_target(target, deadline).await
         };
         if let Err(error) = flushed.await {
-            self.take_back(reign).await;
+            self.take_back(epoch).await;
             return Err(error);
         }
-        if self.reign() != reign || self.is_master() {
+        if self.role.epoch() != epoch || self.role.is_master() {
             return Err(Error::plain("someone else changed the master meanwhile"));
         }
-        self.tell_target(reign, target, has_elections, deadline).await
+        self.tell_target(epoch, target, has_elections, deadline).await
     }
 
     async fn tell_target(
         &self,
-        reign: Reign,
+        epoch: Epoch,
         target: &Target<H::Link>,
         has_elections: bool,
-        deadline: Time,
+        deadline: Instant,
     ) -> Result {
-        let (host, number) = (&self.host, self.role.switchover.number.get());
+        let (host, number) = (&self.host, self.number.get());
         let answer_by = deadline.max(host.after(LAST_STEP_TIME));
         let answer = host.ask(&target.link, answer_by, SwitchoverTake { number }).await;
         let has_taken = match &answer {
             Ok(_) => Some(true),
             // The storage turned the request away before it ran.
             Err(error) if error.origin() == Origin::Raised => Some(false),
-            Err(_) => self.ask_outcome(reign, &target.id, host.after(LAST_STEP_TIME)).await,
+            Err(_) => self.ask_outcome(epoch, &target.id, host.after(LAST_STEP_TIME)).await,
         };
         let cause = answer.err().map(|error| host.describe(&error)).unwrap_or_default();
         let id = target.id.clone();
         match has_taken {
             Some(true) if has_elections => {
-                let patience = self.place().config.failover.ping_timeout;
-                self.spawn("switchover", async move |s| s.stand_again(reign, patience).await);
+                let patience = seconds(self.context.place().config.failover.ping_timeout);
+                self.this.spawn(&self.host, "switchover", async move |this| {
+                    this.stand_again(epoch, patience).await
+                });
                 Ok(())
             }
             Some(true) => Ok(()),
             Some(false) => {
-                self.take_back(reign).await;
+                self.take_back(epoch).await;
                 Err(Error::plain(format!("{id} did not become master: {cause}")))
             }
             // An election has one winner, whatever the target does.
             None if has_elections => {
-                self.stand_again(reign, 0.0).await;
+                self.stand_again(epoch, Duration::ZERO).await;
                 Err(Error::plain(format!("{id} did not say whether it was elected: {cause}")))
             }
             None => {
@@ -269,13 +287,11 @@ impl<H: Host> Storage<H> {
                     "{id} did not say whether it became master ({cause}), so {} stays read-only \
                      until it does. If {id} is dead, keep it from coming back writable, and make \
                      another instance writable",
-                    self.place().instance
+                    self.context.place().instance
                 );
-                self.spawn("switchover", async move |storage| {
-                    if storage.ask_outcome(reign, &id, storage.host.after(FOREVER)).await
-                        == Some(false)
-                    {
-                        storage.take_back(reign).await;
+                self.this.spawn(&self.host, "switchover", async move |this| {
+                    if this.ask_outcome(epoch, &id, this.host.after(FOREVER)).await == Some(false) {
+                        this.take_back(epoch).await;
                     }
                 });
                 Err(Error::plain(text))
@@ -285,10 +301,13 @@ impl<H: Host> Storage<H> {
 
     /// Whether the target has become master. After a no it cannot, by this offer. `None` if it has
     /// not said, or someone else has settled the matter.
-    async fn ask_outcome(&self, reign: Reign, id: &InstanceId, deadline: Time) -> Option<bool> {
-        let (host, number) = (&self.host, self.role.switchover.number.get());
-        while self.reign() == reign && self.others().contains(id) && host.now() < deadline {
-            let place = self.place();
+    async fn ask_outcome(&self, epoch: Epoch, id: &InstanceId, deadline: Instant) -> Option<bool> {
+        let (host, number) = (&self.host, self.number.get());
+        while self.role.epoch() == epoch
+            && self.replicas.others().contains(id)
+            && host.now() < deadline
+        {
+            let place = self.context.place();
             let master = host.master_of(&place.replicaset).filter(|id| *id != place.instance);
             if let Some(master) = master {
                 return (master == *id).then_some(true);
@@ -305,55 +324,54 @@ impl<H: Host> Storage<H> {
     }
 
     /// Undoes a switchover that is known to have made no other master.
-    async fn take_back(&self, reign: Reign) {
-        let (host, place) = (&self.host, self.place());
+    async fn take_back(&self, epoch: Epoch) {
+        let (host, place) = (&self.host, self.context.place());
         let has_successor = host.master_of(&place.replicaset).is_some_and(|m| m != place.instance);
-        if self.reign() == reign && !has_successor {
+        if self.role.epoch() == epoch && !has_successor {
             if let Err(error) = host.promote().await {
                 let text = "this instance could not become master again: %s";
                 host.log(Level::Warn, text, &[&host.describe(&error)]);
             }
-            host.until(&self.changed, host.after(RETRY_PAUSE), || !self.is_taking_over()).await;
+            host.until(&self.context.changed, host.after(RETRY_PAUSE), || {
+                !self.role.is_taking_over()
+            })
+            .await;
         }
         if host.candidacy() != Candidacy::Off {
-            self.stand_again(reign, 0.0).await;
+            self.stand_again(epoch, Duration::ZERO).await;
         }
     }
 
     /// With elections `read_only` must not stay set, or this instance could be elected and take
     /// no writes. It waits to hear of its successor, so that it does not lead again for a moment.
-    async fn stand_again(&self, reign: Reign, patience: Time) {
+    async fn stand_again(&self, epoch: Epoch, patience: Duration) {
         let (host, deadline) = (&self.host, self.host.after(patience));
-        let term_is_over = || host.candidacy() != Candidacy::Leader || self.reign() != reign;
+        let term_is_over = || host.candidacy() != Candidacy::Leader || self.role.epoch() != epoch;
         while !term_is_over() && host.now() < deadline {
             host.progress(deadline).await;
         }
-        if self.reign() == reign
+        if self.role.epoch() == epoch
             && let Err(error) = host.set_read_only(false).await
         {
             host.log(Level::Warn, "read_only stays set: %s", &[&host.describe(&error)]);
         }
     }
 
-    fn has_appointed_master(&self) -> bool {
-        matches!(self.place().own().failover_mode, Some(FailoverMode::Off | FailoverMode::Manual))
-    }
-
-    /// Whether a reload or a restart would make this instance writable, where a cluster config
-    /// decides that.
-    pub(super) async fn is_appointed(&self) -> Result<Option<bool>> {
-        if self.has_appointed_master() {
-            self.host.is_appointed().await.map(Some)
-        } else {
-            Ok(None)
-        }
-    }
-
-    pub(super) fn how_to_appoint(&self) -> String {
-        let edit = match self.place().own().failover_mode {
-            Some(FailoverMode::Off) => "Move `database.mode: rw` to the target",
-            _ => "Name the target as `leader`",
+    /// The protocols' part of the answer to `info`.
+    pub fn brief(&self, options: Option<InfoOptions>) -> Brief {
+        let RoleState { says_master, is_taking_over, .. } = self.role.state();
+        let extended = Extended {
+            is_taking_over: Some(is_taking_over),
+            switchover: (self.role.switchover_phase() >= SwitchoverPhase::Announced)
+                .then(|| self.number.get()),
+            successor: self.successor.borrow().clone(),
         };
-        format!("{edit} in each instance's file, do not reload yet, and switch over again")
+        let is_wanted = options.is_some_and(|options| options.extended);
+        Brief { is_master: says_master, extended: is_wanted.then_some(extended) }
+    }
+
+    /// This instance's role has changed.
+    pub fn forget_successor(&self) {
+        self.successor.take();
     }
 }

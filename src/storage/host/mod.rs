@@ -1,0 +1,19 @@
+//! The things that only Tarantool can do, as a few small traits. Lua implements them on `box`, and
+//! the simulator on its world. A part of the storage names the traits that it uses.
+//!
+//! A plain method never yields, so nothing changes between two of them. An `async` one begins at
+//! once, in the state that its caller has just seen, and anything may happen before it returns.
+
+mod log;
+mod records;
+mod replication;
+mod role;
+mod rows;
+mod tasks;
+
+pub use self::{log::*, records::*, replication::*, role::*, rows::*, tasks::*};
+
+/// All of them.
+pub trait Host: RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog {}
+
+impl<H: RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog> Host for H {}
