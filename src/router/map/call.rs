@@ -23,6 +23,8 @@ use crate::routing::retry::{self, Failure};
 
 /// A replica gets this part of the time to answer, and then another instance is asked.
 const REPLICA_SHARE: f64 = 0.25;
+/// A call that waits for a reference looks this often at the masters whose references it holds.
+const HOLDING_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Request {
     pub mode: Mode,
@@ -205,7 +207,7 @@ impl<C: Cluster> Call<'_, C> {
             let mut asked = (pending.next())
                 .unwrap_or_else(|| self.ask(references, index, !target.peer.is_replica, false));
             loop {
-                match self.await_answer(target, asked).await? {
+                match self.await_answer(references, index, asked).await? {
                     Answer::Busy => target.forget_reference(),
                     Answer::Count { count, is_shared: has_agreed } => {
                         is_shared &= has_agreed;
@@ -259,10 +261,19 @@ impl<C: Cluster> Call<'_, C> {
 
     async fn await_answer(
         &mut self,
-        target: &Target<LinkOf<C>>,
-        (answer, until): (PendingAnswer, Instant),
+        references: &References<LinkOf<C>>,
+        index: usize,
+        (mut answer, until): (PendingAnswer, Instant),
     ) -> Result<Answer, Stop> {
-        let (failure, error) = match self.cluster.network().by(until, answer).await {
+        let (network, target) = (self.cluster.network(), &references.targets[index]);
+        let outcome = loop {
+            let outcome = network.by(until.min(network.after(HOLDING_PAUSE)), &mut answer).await;
+            if outcome.is_some() || network.now() >= until {
+                break outcome;
+            }
+            self.check_held(&references.targets[..index]).await?;
+        };
+        let (failure, error) = match outcome {
             Some(Ok(answer)) => return Ok(answer),
             Some(Err(error)) => (self.cluster.failure_of(&error), error),
             None => {
@@ -274,6 +285,25 @@ impl<C: Cluster> Call<'_, C> {
             }
         };
         Err(self.recover(Setback::NoReference(failure), target, error))
+    }
+
+    /// A master that hands over waits for its references, and meanwhile nobody can settle a
+    /// transfer with its replicaset. A later reference may be waiting for just that, so the call
+    /// gives way.
+    async fn check_held(&mut self, held: &[Target<LinkOf<C>>]) -> Result<(), Stop> {
+        let network = self.cluster.network();
+        let deadline = self.request.deadline.min(network.after(HOLDING_PAUSE));
+        let has_stepped_down = async |target: &Target<_>| {
+            let ask = || network.ask(&target.peer.link, deadline, Info { options: None });
+            let may_hand_over = target.peer.is_auto && !target.peer.is_replica;
+            may_hand_over && ask().await.is_ok_and(|brief| !brief.is_master)
+        };
+        let answers = join_all(held.iter().map(has_stepped_down)).await;
+        let Some((target, _)) = held.iter().zip(answers).find(|(_, has)| *has) else {
+            return Ok(());
+        };
+        let error = Error::plain(format!("{} is no longer master", target.peer.link.label()));
+        Err(self.recover(Setback::NoReference(Failure::NotMaster), target, error))
     }
 
     /// Counts that do not add up are the cluster's own only if masters gave them, and stayed

@@ -210,11 +210,22 @@ impl<H: Host> Switchover<H> {
         Ok(())
     }
 
+    /// Waits until the target is so near that its last changes will not make the pause long.
+    async fn await_near(&self, target: &Target<H::Link>, deadline: Instant) -> Result {
+        loop {
+            let round = self.soon(deadline);
+            match self.await_target(target, round).await {
+                Err(_) if (round..deadline).contains(&self.host.now()) => {}
+                result => return result,
+            }
+        }
+    }
+
     async fn hand_over(&self, epoch: Epoch, target: &Target<H::Link>, deadline: Instant) -> Result {
         let host = &self.host;
         // A transfer that is cut short is settled by the successor, but locks its buckets so long.
         self.turns.await_no_moves(self.soon(host.after((deadline - host.now()) / 4))).await;
-        self.await_target(target, self.soon(deadline)).await?;
+        self.await_near(target, host.after((deadline - host.now()) / 2)).await?;
 
         self.role.enter_phase(SwitchoverPhase::Announced);
         if !self.writers.await_writers(self.number.get(), deadline).await {

@@ -10,6 +10,7 @@ local fio = require('fio')
 local probe = require('harness.probe')
 local succession = require('harness.succession')
 local t = require('harness.test')
+local transfers = require('harness.transfers')
 
 -- The router `late` reaches each storage through a gate, and never gives a silent one up.
 local function start()
@@ -186,4 +187,30 @@ t.test('a long direct write is waited for, although the master search hears noth
     end)
     t.eq(call(), true)
     t.eq(succession.call_directly({ router = cluster.late }, 2, 'raise', 2), 1)
+end)
+
+t.test('a map-reduce call that waits for another replicaset gives way to a switchover', function()
+    local cluster = Cluster.start({ replicasets = { 2, 1 }, config = { rebalancer_mode = 'off' } })
+    local bucket = probe.bucket(cluster.b1)
+    -- The read keeps the bucket `sent`, and so keeps b from giving a reference.
+    t.ok(cluster.b1:call('vshard.storage.bucket_refro', bucket))
+    transfers.must_send(cluster.b1, bucket, cluster.a)
+    cluster.b1:exec(function()
+        local serve = vshard.storage._call
+        function vshard.storage._call(name, ...)
+            app.is_awaited = app.is_awaited or name == 'storage_ref' and select(3, ...).may_wait
+            return serve(name, ...)
+        end
+    end)
+    local mapped = probe.background(function()
+        return probe.call(cluster.router, 'map_callrw', 'app.whoami', {}, { timeout = 60 })
+    end)
+    t.wait('the call to wait at b', function()
+        return cluster.b1:exec(function()
+            return app.is_awaited
+        end)
+    end)
+    t.eq({ switch(cluster, 5) }, { true })
+    t.ok(cluster.b1:call('vshard.storage.bucket_unrefro', bucket))
+    t.eq(mapped(), { [cluster.a.id] = { 'a2' }, [cluster.b.id] = { 'b1' } })
 end)

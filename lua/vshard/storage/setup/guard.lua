@@ -42,7 +42,7 @@ local function guard_of(space)
     local function check(row, is_client)
         -- After a change of the schema a row may not fit `key_of`.
         local fits, key = pcall(key_of, row)
-        local id = fits and shard_index.bucket(key)
+        local id = (fits and shard_index.bucket(key)) --[[@as integer]]
         if is_client and buckets.withheld[id] then
             error(select(2, state.core:refusal(id, true)), 0)
         elseif buckets.fenced[id] and (is_client or refs.is_held(id) or is_in_call()) then

@@ -88,7 +88,7 @@ local function put_rows(space, id, bytes, replaceable)
         if not fate then
             return total
         end
-        local cause = REASONS[fate] or box.error.last()
+        local cause = REASONS[fate] or box.error.last() --[[@as any]]
         if replaceable[1] and fate == 'refused' and cause.code == box.error.TUPLE_FOUND then
             rivals_of = rivals_of or keys.rivalry(space, replaceable)
             local has_namesake, rivals = rivals_of(row)
