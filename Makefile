@@ -52,7 +52,7 @@ ROCK_TREE := $(CURDIR)/build/rock-$(LUA_VERSION)
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' Makefile
 
 build: build/5.1/vshard/native.so build/5.4/vshard/native.so $(COMMAND) ## Build everything
 
@@ -77,8 +77,8 @@ $(COMMAND): $(COMMAND_SOURCES)
 	install -D '$(CARGO_TARGET_DIR)/release/vshard' $@
 
 .PHONY: previous
-previous: ## Build the previous release from git history, if the clone has it
-	@if git cat-file -e '$(PREVIOUS_COMMIT)^{commit}' 2>/dev/null; then \
+previous: ## Build the previous release from git history, unless VSHARD_PREVIOUS names one
+	@if [ -z "$$VSHARD_PREVIOUS" ] && git cat-file -e '$(PREVIOUS_COMMIT)^{commit}' 2>/dev/null; then \
 		$(MAKE) --no-print-directory --silent $(PREVIOUS_MODULE); \
 	fi
 
@@ -121,6 +121,19 @@ test-rust: ## Run the Rust tests
 
 test-lua: setup-suites build previous ## Run the Lua suites on real clusters; SUITE=text picks files
 	$(TARANTOOL) tests/lua/run.lua $(SUITE)
+
+test-all test-crud test-tarantool: export CARGO_PROFILE_RELEASE_OPT_LEVEL ?= 0
+test-all: check-outside test-lua test-crud test-tarantool ## Run the Lua suites with Tarantool 3 and other packages, then the next two
+
+test-crud: build/5.1/vshard/native.so ## Run crud's own suite; CRUD_TESTS=arguments are luatest's
+	TARANTOOL='$(TARANTOOL)' tests/outside/run.sh crud $(CRUD_TESTS)
+
+test-tarantool: build/5.1/vshard/native.so ## Run Tarantool's own tests that use vshard
+	TARANTOOL='$(TARANTOOL)' tests/outside/run.sh tarantool
+
+.PHONY: test-all test-crud test-tarantool check-outside
+check-outside:
+	@TARANTOOL='$(TARANTOOL)' tests/outside/run.sh check
 
 format: setup-lint ## Format the Rust and the Lua
 	set -e; for manifest in $(MANIFESTS); do cargo fmt --manifest-path $$manifest; done
