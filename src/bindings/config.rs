@@ -65,7 +65,8 @@ impl UserData for Config {
         methods.add_method("select", |lua, this, masters: Value| {
             to_lua(lua, &select::select(&this.config, &lua.from_value(masters)?))
         });
-        // Each replicaset's list, in MessagePack, has each bucket's id, bytes, and 1 or 0 for a pin.
+        // Each replicaset's list, in MessagePack, has each bucket's id, bytes, and 1 or 0 for a
+        // pin.
         methods.add_method("plan_bytes", |lua, this, lists: BTreeMap<String, mlua::LuaString>| {
             let bucket = |flat: &[f64]| BucketSize {
                 id: flat[0] as u32,

@@ -42,7 +42,7 @@ impl<H: Host> Storage<H> {
 
     /// Deletes a bucket's record, and leaves its rows. Replicas accept that only step by step.
     pub async fn force_drop(&self, id: BucketId) -> Result {
-        let Some(status) = self.records.status(id) else { return Ok(()) };
+        let Some(status) = self.records.status(id)? else { return Ok(()) };
         let _claim = self.records.claim(&[id])?;
         if !matches!(status, Status::Garbage | Status::Receiving) {
             self.host.commit(self.records.path(&[id], Status::Sent, None)?).await?;
@@ -64,7 +64,7 @@ impl<H: Host> Storage<H> {
 
     /// Deletes the rows of a bucket that is garbage or has no record, or by force of any.
     pub async fn delete_rows(&self, id: BucketId, force: bool) -> Result {
-        let status = self.records.status(id);
+        let status = self.records.status(id)?;
         if let Some(status) = status.filter(|status| *status != Status::Garbage && !force) {
             return Err(Error::plain(format!(
                 "Bucket {id} is '{status}', not garbage: pass {{force = true}} to delete its rows"
@@ -72,7 +72,7 @@ impl<H: Host> Storage<H> {
         }
         let reason = "its status changed while its rows were deleted";
         let check = || {
-            (self.records.status(id) == status).then_some(()).ok_or(Error::WrongBucket {
+            (self.records.status(id)? == status).then_some(()).ok_or(Error::WrongBucket {
                 bucket_id: id,
                 reason: reason.into(),
                 destination: None,

@@ -50,7 +50,7 @@ serve! { storage, session;
         Ok(storage.switchover.brief(options))
     }
     BucketTestGc { ids } => {
-        Ok(storage.replicas.answer_in_use(ids))
+        storage.replicas.answer_in_use(ids)
     }
     BucketTestSend { ids, options } => {
         storage.replicas.answer_settle(&ids, options.timeout).await.map(Some)
@@ -80,7 +80,7 @@ serve! { storage, session;
         done(storage.intakes.receive_from_upstream(id, &from, &parts, options.unwrap_or_default()).await)
     }
     BucketsCount {} => {
-        Ok(storage.host.count(None))
+        storage.host.count(None)
     }
     ApplyRoutes { routes } => {
         done(storage.mover.apply_routes(routes))
@@ -104,7 +104,7 @@ serve! { storage, session;
         done(storage.bootstrap.clear_plan().await)
     }
     BucketRecords { ids } => {
-        Ok(storage.records.give_records(&ids))
+        storage.records.give_records(&ids)
     }
     BucketSizes { timeout } => {
         storage.sizes.await_sizes(timeout).await

@@ -10,7 +10,6 @@ use vshard::bucket::BucketId;
 use vshard::config::ReplicasetId;
 use vshard::protocol::error::{Error, Origin};
 use vshard::protocol::time::Instant;
-use vshard::protocol::wait::Wait;
 use vshard::router::batch::{Answer, Batch, Counts, Position, Routed, call_many};
 use vshard::router::{Cluster, Failed, Mode};
 use vshard::routing::retry::Failure;

@@ -6,7 +6,7 @@ use vshard::config::ReplicasetId;
 use vshard::protocol::error::Result;
 use vshard::protocol::time::seconds;
 use vshard::protocol::vclock::Vclock;
-use vshard::protocol::wait::{Finally, Wait};
+use vshard::protocol::wait::Finally;
 use vshard::storage::host::{RecordStore, Replication, RoleControl};
 
 use crate::database::Author;
@@ -182,7 +182,9 @@ impl Process {
     pub async fn send_by_hand(self) {
         let (world, edition) = (&self.world, self.edition());
         let destination = world.choose(edition.replicasets().filter(|&r| r != self.replicaset()));
-        if let Some((bucket, to)) = world.choose(self.list(Status::Active, 10)).zip(destination) {
+        if let Some((bucket, to)) =
+            world.choose(self.list(Status::Active, 10).unwrap_or_default()).zip(destination)
+        {
             self.send(bucket, replicaset_id(to)).await;
         }
     }

@@ -8,7 +8,6 @@ use std::rc::Rc;
 use vshard::bucket::BucketId;
 use vshard::bucket::state::Record;
 use vshard::protocol::error::Result;
-use vshard::protocol::wait::Wait;
 use vshard::storage::host::RecordStore;
 
 use crate::network::failure;

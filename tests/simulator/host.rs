@@ -5,10 +5,9 @@ use vshard::bucket::BucketId;
 use vshard::bucket::state::{Record, References, Status};
 use vshard::config::{InstanceId, ReplicasetId};
 use vshard::protocol::error::Result;
-use vshard::protocol::network::{Network, Task};
+use vshard::protocol::network::Task;
 use vshard::protocol::time::Instant;
 use vshard::protocol::vclock::Vclock;
-use vshard::protocol::wait::Wait;
 use vshard::protocol::wire::{Found, Index, Rows};
 use vshard::rebalancer::size::{Memory, Size};
 use vshard::storage::host::{
@@ -276,20 +275,20 @@ impl RecordStore for Process {
         self.fenced.replace(ids.to_vec());
     }
 
-    fn record(&self, id: BucketId) -> Option<Record> {
-        self.look(|tables| tables.records.get(&id).cloned())
+    fn record(&self, id: BucketId) -> Result<Option<Record>> {
+        self.look(|tables| Ok(tables.records.get(&id).cloned()))
     }
 
     fn is_pending(&self, id: Option<BucketId>) -> bool {
         self.world.database(self.id).replaced().any(|(other, _)| id.is_none_or(|id| id == other))
     }
 
-    fn list(&self, status: Status, most: usize) -> Vec<BucketId> {
-        self.look(|tables| tables.list(status).take(most).collect())
+    fn list(&self, status: Status, most: usize) -> Result<Vec<BucketId>> {
+        self.look(|tables| Ok(tables.list(status).take(most).collect()))
     }
 
-    fn count(&self, status: Option<Status>) -> u32 {
-        self.look(|tables| status.map_or(tables.records.len() as u32, |s| tables.count(s)))
+    fn count(&self, status: Option<Status>) -> Result<u32> {
+        Ok(self.look(|tables| status.map_or(tables.records.len() as u32, |s| tables.count(s))))
     }
 
     fn references(&self, id: BucketId) -> References {
@@ -300,8 +299,8 @@ impl RecordStore for Process {
         self.references.borrow().values().any(|references| references.writes > 0)
     }
 
-    fn stored_plan(&self) -> Option<StoredPlan> {
-        self.look(|tables| tables.plan.clone())
+    fn stored_plan(&self) -> Result<Option<StoredPlan>> {
+        Ok(self.look(|tables| tables.plan.clone()))
     }
 
     async fn commit(&self, changes: Vec<Change>) -> Result {
@@ -322,10 +321,10 @@ impl RecordStore for Process {
         self.deliver(()).await
     }
 
-    fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {
+    fn list_served(&self, after: BucketId, most: usize) -> Result<Vec<BucketId>> {
         self.look(|tables| {
             let served = tables.records.range(after + 1..).filter(|(_, r)| r.status.is_readable());
-            served.map(|(id, _)| *id).take(most).collect()
+            Ok(served.map(|(id, _)| *id).take(most).collect())
         })
     }
 }

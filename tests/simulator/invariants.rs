@@ -16,7 +16,8 @@ use crate::world::{SEATS, World, replicaset_id, seats, trace};
 pub enum Invariant {
     /// No two replicasets have a bucket writable, on any instance that may become master.
     OneOwner,
-    /// Every change of `_bucket` is one that upstream's replicas accept, until a provisional master makes one.
+    /// Every change of `_bucket` is one that upstream's replicas accept, until a provisional master
+    /// makes one.
     AcceptedChanges,
     /// No replica meets a duplicate key. Users' own writes are chosen so that they cause none.
     ReplicationFlows,

@@ -2,7 +2,6 @@
 
 use vshard::bucket::BucketId;
 use vshard::bucket::state::Status;
-use vshard::protocol::wait::Wait;
 
 use crate::database::Author;
 use crate::faults::Fault::{self, *};

@@ -6,7 +6,6 @@ use std::rc::{Rc, Weak};
 
 use vshard::config::{InstanceId, ReplicasetId};
 use vshard::protocol::error::Error;
-use vshard::protocol::network::Network;
 use vshard::protocol::switchover::WRITER_SILENCE;
 use vshard::protocol::time::Instant;
 use vshard::protocol::wait::Wait;

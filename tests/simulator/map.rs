@@ -3,9 +3,7 @@
 use std::rc::Rc;
 
 use vshard::bucket::BucketId;
-use vshard::protocol::network::Network;
 use vshard::protocol::time::Instant;
-use vshard::protocol::wait::Wait;
 use vshard::protocol::wire::ReferenceId;
 use vshard::router::map::{Function, References, Request, RunError, Start, Target, map_reduce};
 use vshard::router::{Cluster, Failed, Mode};

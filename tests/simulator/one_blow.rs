@@ -8,8 +8,7 @@ use Kind::*;
 use fastrand::Rng;
 use vshard::bucket::BucketId;
 use vshard::bucket::state::Status;
-use vshard::protocol::wait::Wait;
-use vshard::storage::host::{RecordStore, RoleControl, Tasks};
+use vshard::storage::host::{RecordStore, RoleControl};
 
 use crate::faults::Faults;
 use crate::invariants::Invariant;
@@ -112,7 +111,7 @@ impl World {
         let edition = self.newest();
         let buckets = edition.replicasets().flat_map(|r| {
             let master = self.process(self.leader(r)).expect("it is up");
-            master.list(Status::Active, usize::MAX).into_iter().map(move |id| (r, id))
+            master.list(Status::Active, usize::MAX).into_iter().flatten().map(move |id| (r, id))
         });
         let (source, bucket) = self.choose(buckets).expect("a cluster has a bucket");
         let destination = self.choose(edition.replicasets().filter(|&r| r != source));

@@ -7,14 +7,13 @@ use std::rc::Rc;
 use vshard::bucket::BucketId;
 use vshard::config::{InstanceId, ReplicasetId};
 use vshard::protocol::error::{Code, Error, Origin, Result};
-use vshard::protocol::network::{Network, Task};
+use vshard::protocol::network::Task;
 use vshard::protocol::time::{Instant, seconds};
 use vshard::protocol::vclock::Vclock;
-use vshard::protocol::wait::Wait;
 use vshard::router::bootstrap::bootstrap;
 use vshard::router::{Cluster, Mode, Peer};
 use vshard::routing::retry::{Attempt, Failure, Next, decide};
-use vshard::storage::host::{RecordStore, Tasks};
+use vshard::storage::host::Tasks;
 
 use crate::network::Socket;
 use crate::process::{Process, Storage};

@@ -131,7 +131,8 @@ impl World {
             }
         });
         join_all(routers.iter().map(Process::bootstrap)).await;
-        // It gives up on a replica that is far behind, and one master may then be all that has them.
+        // It gives up on a replica that is far behind, and one master may then be all that has
+        // them.
         let is_behind = |host: HostId| {
             let master = self.database(self.leader(host / SEATS)).vclock;
             !covers(self.database(host).vclock, master)

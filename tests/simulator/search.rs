@@ -3,8 +3,6 @@
 
 use std::time::Duration;
 
-use vshard::protocol::network::Network;
-use vshard::protocol::wait::Wait;
 use vshard::routing::search::{MasterSearch, Role};
 use vshard::storage::host::RoleState;
 

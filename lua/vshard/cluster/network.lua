@@ -38,6 +38,9 @@ function common.inspect_error(err)
     return name, type(id) == 'number' and id == id % 2 ^ 32 - id % 1 and id or nil
 end
 
+-- It hands the error over as it was raised, which a call from Rust would turn into text.
+common.attempt = pcall
+
 ---@param fields table An `Error` of src/protocol/error.rs: its name, and its fields by theirs.
 ---@return vshard.Error
 function common.make_error(fields)

@@ -52,7 +52,7 @@ fn chunk(table: &Table) -> mlua::Result<Chunk> {
 
 impl LuaHost {
     async fn effect<T: FromLua>(&self, name: &str, arguments: impl IntoLuaMulti) -> Result<T> {
-        Ok(must(self.0.lua.unpack(self.0.effect(name, arguments).await?)))
+        self.0.unpack(self.0.effect(name, arguments).await?)
     }
 
     fn fetch<T: serde::de::DeserializeOwned>(&self, name: &str, arguments: impl IntoLuaMulti) -> T {
@@ -120,10 +120,7 @@ impl RowReader for LuaHost {
     }
 
     fn check_spaces(&self, names: &[String]) -> Result {
-        match self.0.call("check_spaces", self.0.value(&names)) {
-            (true, _) => Ok(()),
-            (false, error) => Err(self.0.error(error)),
-        }
+        self.0.attempt::<Value>("check_spaces", self.0.value(&names)).map(drop)
     }
 
     async fn open_rows(&self, ids: &[BucketId], spaces: Option<&[String]>) -> Result<Closing> {
@@ -280,20 +277,20 @@ impl RecordStore for LuaHost {
     }
 
     /// A record that no bucket can have, written with the protection off, counts as none.
-    fn record(&self, id: BucketId) -> Option<Record> {
-        self.0.lua.from_value(self.0.call("record", id)).ok()?
+    fn record(&self, id: BucketId) -> Result<Option<Record>> {
+        Ok(self.0.lua.from_value(self.0.attempt("record", id)?).unwrap_or(None))
     }
 
     fn is_pending(&self, id: Option<BucketId>) -> bool {
         self.0.call("is_pending", id)
     }
 
-    fn list(&self, status: Status, most: usize) -> Vec<BucketId> {
-        self.0.call("list", (status.name(), most as f64))
+    fn list(&self, status: Status, most: usize) -> Result<Vec<BucketId>> {
+        self.0.attempt("list", (status.name(), most as f64))
     }
 
-    fn count(&self, status: Option<Status>) -> u32 {
-        self.0.call("count", status.map(Status::name))
+    fn count(&self, status: Option<Status>) -> Result<u32> {
+        self.0.attempt("count", status.map(Status::name))
     }
 
     fn references(&self, id: BucketId) -> References {
@@ -305,8 +302,8 @@ impl RecordStore for LuaHost {
         self.0.call("has_write_references", ())
     }
 
-    fn stored_plan(&self) -> Option<StoredPlan> {
-        self.fetch("stored_plan", ())
+    fn stored_plan(&self) -> Result<Option<StoredPlan>> {
+        self.0.read(self.0.attempt("stored_plan", ())?)
     }
 
     async fn commit(&self, changes: Vec<Change>) -> Result {
@@ -317,8 +314,8 @@ impl RecordStore for LuaHost {
         self.0.effect("ensure_schema", ()).await.map(drop)
     }
 
-    fn list_served(&self, after: BucketId, most: usize) -> Vec<BucketId> {
-        self.0.call("list_served", (after, most as f64))
+    fn list_served(&self, after: BucketId, most: usize) -> Result<Vec<BucketId>> {
+        self.0.attempt("list_served", (after, most as f64))
     }
 }
 

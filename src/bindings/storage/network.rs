@@ -6,8 +6,8 @@ use std::fmt::Display;
 use std::rc::Rc;
 
 use mlua::{
-    FromLuaMulti, Function, IntoLuaMulti, Lua, LuaSerdeExt, LuaString, MultiValue, ObjectLike,
-    Table, Value, Variadic,
+    FromLua, FromLuaMulti, Function, IntoLuaMulti, Lua, LuaSerdeExt, LuaString, MultiValue,
+    ObjectLike, Table, Value, Variadic,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -53,6 +53,18 @@ impl Functions {
         if let Err(error) = self.table.call_function::<()>(name, arguments) {
             _ = self.table.call_function::<()>("note_failure", format!("{name}: {error}"));
         }
+    }
+
+    /// For one that does not yield, and that may raise an error.
+    pub fn attempt<R: FromLua>(&self, name: &str, arguments: impl IntoLuaMulti) -> Result<R> {
+        match self.call("attempt", (self.get(name), arguments)) {
+            (true, value) => self.unpack(value),
+            (false, error) => Err(self.error(error)),
+        }
+    }
+
+    pub fn unpack<R: FromLua>(&self, value: Value) -> Result<R> {
+        self.lua.unpack(value).map_err(|error| Error::plain(error.to_string()))
     }
 
     /// For one that may yield.

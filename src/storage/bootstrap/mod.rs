@@ -83,17 +83,18 @@ impl<H: RecordStore + Replication + RoleControl> Bootstrap<H> {
     pub async fn bootstrap_state(&self) -> Result<BootstrapState> {
         self.role.check_master()?;
         self.host.ensure_schema().await?;
-        let is_unfinished = self.host.stored_plan().is_some_and(|stored| !stored.is_done);
-        if is_unfinished || self.host.count(None) == 0 {
+        let is_unfinished = self.host.stored_plan()?.is_some_and(|stored| !stored.is_done);
+        if is_unfinished || self.host.count(None)? == 0 {
             self.await_predecessors().await?;
         }
         // Buckets that another router is creating show already, and may still be rolled back.
-        let is_final = || self.host.stored_plan().is_none() || !self.host.is_pending(None);
+        let is_final =
+            || self.host.stored_plan().is_ok_and(|it| it.is_none()) || !self.host.is_pending(None);
         if !self.host.until(&self.context.changed, self.host.after(COMMIT_TIME), is_final).await {
             return Err(Error::timeout("the buckets of another bootstrap are not committed yet"));
         }
-        let (plan, is_done) = self.host.stored_plan().map(|s| (s.plan, s.is_done)).unzip();
-        let count = self.host.count(None);
+        let (plan, is_done) = self.host.stored_plan()?.map(|s| (s.plan, s.is_done)).unzip();
+        let count = self.host.count(None)?;
         Ok(BootstrapState { count, is_ours: true, plan, is_done: is_done == Some(true) })
     }
 
@@ -107,8 +108,9 @@ impl<H: RecordStore + Replication + RoleControl> Bootstrap<H> {
     }
 
     /// Creates the next buckets of this replicaset's share. Returns whether it is complete. Until
-    /// then the cluster lacks buckets, so no rebalancer moves any, and the count tells the progress.
-    /// It is read anew for each chunk, since another router may be carrying out the same plan.
+    /// then the cluster lacks buckets, so no rebalancer moves any, and the count tells the
+    /// progress. It is read anew for each chunk, since another router may be carrying out the same
+    /// plan.
     pub async fn create_share(
         &self,
         plan: Vec<Share>,

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::bucket::BucketId;
-use crate::bucket::state::Status;
+use crate::bucket::state::{Record, Status};
 use crate::config::ReplicasetId;
 use crate::iproto::scan;
 use crate::protocol::error::{Code, Origin, Result};
@@ -125,7 +125,9 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
     }
 
     fn has_left(&self, id: BucketId) -> bool {
-        self.host.record(id).is_some_and(|r| matches!(r.status, Status::Sent | Status::Garbage))
+        // In doubt its late writes are looked for.
+        let is_given_up = |it: Record| matches!(it.status, Status::Sent | Status::Garbage);
+        self.host.record(id).map_or(true, |record| record.is_some_and(is_given_up))
     }
 
     /// Saves the late writes so far, to these buckets and to any others that have left. The rows
@@ -366,7 +368,7 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
     async fn adopt(&self, place: &Place, ids: &[BucketId]) -> Result {
         let mut followers = BTreeMap::new();
         for &id in ids {
-            let destination = self.host.record(id).and_then(|record| record.destination);
+            let destination = self.host.record(id)?.and_then(|record| record.destination);
             let owner = destination.map(|to| place.find(to.as_str()).cloned().unwrap_or(to));
             let follower = self.journal.follow().await?;
             // With no destination, an operator has dropped it.

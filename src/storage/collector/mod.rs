@@ -44,7 +44,8 @@ pub struct Collector<H: Host> {
     late_writes: Rc<LateWrites<H>>,
     inquiry: Rc<Inquiry<H>>,
     pub service: Rc<Service>,
-    /// Garbage with no rows. Without authority, that holds only while `foreign_changes` stays as noted.
+    /// Garbage with no rows. Without authority, that holds only while `foreign_changes` stays as
+    /// noted.
     emptied: RefCell<BTreeMap<BucketId, Option<u64>>>,
 }
 
@@ -99,7 +100,7 @@ impl<H: Host> Collector<H> {
     /// Makes garbage of the sent buckets that nobody needs. Returns why another must wait.
     async fn give_up_sent(&self, epoch: Epoch) -> Result<Option<String>> {
         let (decisions, mut problem) =
-            self.inquiry.decide(&self.host.list(Status::Sent, usize::MAX)).await;
+            self.inquiry.decide(&self.host.list(Status::Sent, usize::MAX)?).await?;
         if decisions.is_empty() {
             return Ok(problem);
         }
@@ -162,7 +163,7 @@ impl<H: Host> Collector<H> {
         for id in ids {
             let check = || {
                 self.role.check_may_settle(epoch)?;
-                let is_garbage = self.records.status(id) == Some(Status::Garbage);
+                let is_garbage = self.records.status(id)? == Some(Status::Garbage);
                 is_garbage.then_some(()).ok_or_else(|| Error::WrongBucket {
                     bucket_id: id,
                     reason: "it is no longer garbage".into(),
@@ -190,7 +191,7 @@ impl<H: Host> Collector<H> {
     /// Returns why a bucket could not be emptied, if one could not.
     async fn delete_garbage(&self, epoch: Epoch) -> Result<Option<String>> {
         let (pacer, mut problem) = (Pacer::default(), None);
-        let mut garbage = self.host.list(Status::Garbage, usize::MAX);
+        let mut garbage = self.host.list(Status::Garbage, usize::MAX)?;
         // A wait for the replicas does not cover a record that is on its way to the log.
         garbage.retain(|&id| !self.host.is_pending(Some(id)));
         // Asked before the rows go, since replicas take a while over many deletions.
@@ -213,14 +214,14 @@ impl<H: Host> Collector<H> {
     async fn find_emptied(&self) -> Result {
         let (epoch, emptied) = (self.role.epoch(), self.emptied());
         self.host.check_spaces(&[])?;
-        let garbage = self.host.list(Status::Garbage, usize::MAX);
+        let garbage = self.host.list(Status::Garbage, usize::MAX)?;
         for id in garbage.into_iter().filter(|id| emptied.binary_search(id).is_err()) {
             let (mark, version) = (self.host.foreign_changes(), self.records.version.get());
             let is_empty = self.host.size(&[id], 0).await?.iter().all(|&rows| rows == 0);
             let is_same = epoch == self.role.epoch() && version == self.records.version.get();
             if is_empty
                 && is_same
-                && self.records.status(id) == Some(Status::Garbage)
+                && self.records.status(id)? == Some(Status::Garbage)
                 && !self.records.is_busy(id)
             {
                 self.emptied.borrow_mut().insert(id, Some(mark));
@@ -231,8 +232,11 @@ impl<H: Host> Collector<H> {
     }
 
     async fn collector_step(&self) -> Next {
-        let has_work =
-            || self.records.has_any(|status| matches!(status, Status::Sent | Status::Garbage));
+        let has_work = || {
+            self.records
+                .has_any(|status| matches!(status, Status::Sent | Status::Garbage))
+                .unwrap_or(true)
+        };
         if !has_work() {
             return Next::after(FOREVER);
         }

@@ -3,6 +3,10 @@
 //!
 //! A plain method never yields, so nothing changes between two of them. An `async` one begins at
 //! once, in the state that its caller has just seen, and anything may happen before it returns.
+//!
+//! A method that Tarantool can refuse returns a `Result`. The others only read or set what is in
+//! memory. If one of those raises an error all the same, that is a bug in the host, and it ends the
+//! task that called it.
 
 mod log;
 mod records;

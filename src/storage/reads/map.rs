@@ -130,17 +130,17 @@ impl<H: Host> MapRequests<H> {
     }
 
     /// Those of the buckets that have left, and where to if that is known.
-    fn departed(&self, ids: &[BucketId]) -> Vec<Departed> {
-        let departure = |&id: &BucketId| {
-            let record = self.host.record(id);
+    fn departed(&self, ids: &[BucketId]) -> Result<Vec<Departed>> {
+        let mut departed = Vec::new();
+        for &id in ids {
+            let record = self.host.record(id)?;
             let status = record.as_ref().map(|record| record.status);
-            matches!(status, None | Some(Status::Sent | Status::Garbage)).then(|| {
-                let dst =
-                    record.or_else(|| self.records.deleted(id)).and_then(|last| last.destination);
-                Departed { id, dst, status }
-            })
-        };
-        ids.iter().filter_map(departure).collect()
+            if matches!(status, None | Some(Status::Sent | Status::Garbage)) {
+                let last = record.or_else(|| self.records.deleted(id));
+                departed.push(Departed { id, dst: last.and_then(|last| last.destination), status });
+            }
+        }
+        Ok(departed)
     }
 
     /// Answers with the number of buckets here.
@@ -154,7 +154,7 @@ impl<H: Host> MapRequests<H> {
         if !self.take_reference(session, id, timeout, options).await? {
             return Ok(Granted::No(false));
         }
-        let (count, would_share) = (self.records.served(), options.is_some_and(|o| o.would_share));
+        let (count, would_share) = (self.records.served()?, options.is_some_and(|o| o.would_share));
         if would_share && self.turns.is_quiet() && !self.role.state().is_draining {
             return Ok(Granted::Shared { shared: count });
         }
@@ -170,13 +170,13 @@ impl<H: Host> MapRequests<H> {
         ids: &[BucketId],
         options: Option<ReferenceOptions>,
     ) -> Result<Granted<Departures>> {
-        let (mut moved, version) = (self.departed(ids), self.records.version.get());
+        let (mut moved, version) = (self.departed(ids)?, self.records.version.get());
         if moved.len() < ids.len() {
             if !self.take_reference(session, id.clone(), timeout, options).await? {
                 return Ok(Granted::No(false));
             }
             if version != self.records.version.get() {
-                moved = self.departed(ids);
+                moved = self.departed(ids)?;
             }
             if moved.len() == ids.len() {
                 self.turns.drop_reference(session, &id)?;
@@ -192,6 +192,6 @@ impl<H: Host> MapRequests<H> {
         ids: &[BucketId],
     ) -> Result<Departures> {
         self.turns.check_reference(session, id)?;
-        Ok(Departures { moved: self.departed(ids), is_done: None })
+        Ok(Departures { moved: self.departed(ids)?, is_done: None })
     }
 }

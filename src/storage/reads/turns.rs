@@ -1,7 +1,7 @@
 //! Map-reduce calls and transfers take turns on a storage, by upstream vshard's scheme: while
 //! both kinds wait, each goes as many times in a row as its quota says. A map-reduce reference
-//! also needs every bucket with rows here to be writable, or the function would meet rows that another
-//! replicaset owns.
+//! also needs every bucket with rows here to be writable, or the function would meet rows that
+//! another replicaset owns.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -159,13 +159,13 @@ impl<H: Host> Turns<H> {
     pub fn is_settled(&self) -> bool {
         let version = self.records.version.get();
         let known = self.settled.get().filter(|(at, _)| *at == version);
-        let look = || {
+        let look = || -> Result<_> {
             let is_astir = self.host.is_pending(None)
                 || self.records.withholds_any()
-                || self.records.has_any(|s| s.is_moving() || s == Status::Sent);
-            (!is_astir).then(|| self.host.count(Some(Status::Garbage)))
+                || self.records.has_any(|s| s.is_moving() || s == Status::Sent)?;
+            (!is_astir).then(|| self.host.count(Some(Status::Garbage))).transpose()
         };
-        let garbage = known.map_or_else(look, |(_, garbage)| garbage);
+        let Ok(garbage) = known.map_or_else(look, |(_, garbage)| Ok(garbage)) else { return false };
         self.settled.set(Some((version, garbage)));
         garbage.is_some_and(|garbage| self.collector.is_emptied(garbage))
     }

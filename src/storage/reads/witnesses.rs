@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::future::{select_ok, try_join_all};
 
 use crate::bucket::BucketId;
-use crate::bucket::state::{Record, Status};
+use crate::bucket::state::Status;
 use crate::config::ReplicasetId;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::network::{Kind, Link};
@@ -71,13 +71,13 @@ impl<H: RecordStore + Replication + RoleControl> Witnesses<H> {
         if link.kind() != Some(Kind::Ours) {
             return Err(Error::plain(format!("{replicaset} cannot tell which buckets have left")));
         }
-        let has_left = |(id, there): &&(BucketId, Record)| {
-            self.host.record(*id).is_some_and(|here| there.generation > here.generation)
-        };
+
         for page in ids.chunks(RECORDS_AT_ONCE) {
             let answer = self.host.ask(&link, by, BucketRecords { ids: page.to_vec() }).await?;
-            if let Some((id, _)) = answer.records.iter().find(has_left) {
-                return Err(Error::plain(format!("bucket {id} has left for {replicaset}")));
+            for (id, there) in answer.records {
+                if self.host.record(id)?.is_some_and(|here| there.generation > here.generation) {
+                    return Err(Error::plain(format!("bucket {id} has left for {replicaset}")));
+                }
             }
         }
         Ok(())
@@ -85,8 +85,7 @@ impl<H: RecordStore + Replication + RoleControl> Witnesses<H> {
 
     async fn ask_witnesses(&self, deadline: Instant) -> Result {
         let (host, place) = (&self.host, self.context.place());
-        let owned = Status::ALL.into_iter().filter(|status| status.is_writable());
-        let ids: Vec<_> = owned.flat_map(|status| host.list(status, usize::MAX)).collect();
+        let ids = host.list_by(Status::is_writable, usize::MAX)?;
         let others = place.config.sharding.keys().filter(|id| **id != place.replicaset);
         try_join_all(others.map(|id| self.ask_witness(id, &ids, deadline))).await?;
         self.trusted_until.set(host.after(LEASE_TIME));

@@ -240,23 +240,27 @@ impl<H: Host> Mover<H> {
     }
 
     /// The first few active buckets that may go to a destination.
-    fn candidates(&self, destination: &ReplicasetId, most: usize) -> Vec<BucketId> {
+    fn candidates(&self, destination: &ReplicasetId, most: usize) -> Result<Vec<BucketId>> {
         let mut choice = self.choice.borrow_mut();
         let Some(chosen) = choice.get_mut(destination) else {
             return self.host.list(Status::Active, most);
         };
-        let is_active = |id: &BucketId| self.records.status(*id) == Some(Status::Active);
-        let ids: Vec<_> =
-            std::iter::from_fn(|| chosen.pop_front()).filter(is_active).take(most).collect();
-        ids.iter().rev().for_each(|&id| chosen.push_front(id));
-        ids
+        let mut ids = Vec::new();
+        while let Some(&id) = chosen.get(ids.len()).filter(|_| ids.len() < most) {
+            if self.records.status(id)? == Some(Status::Active) {
+                ids.push(id);
+            } else {
+                chosen.remove(ids.len());
+            }
+        }
+        Ok(ids)
     }
 
     /// Active buckets that are small together, those that promise the least trouble first.
     async fn choose_batch(&self, destination: &ReplicasetId, most: u32) -> Result<Vec<BucketId>> {
         let config = self.context.place().config.clone();
         let struck = self.troubles.borrow().strikes.len();
-        let mut ids = self.candidates(destination, CANDIDATES + struck);
+        let mut ids = self.candidates(destination, CANDIDATES + struck)?;
         ids.retain(|&id| !self.records.is_busy(id));
         ids.sort_by_cached_key(|&id| (self.strikes(id), self.host.references(id).writes > 0, id));
         // A bucket that has failed goes alone.

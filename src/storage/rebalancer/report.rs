@@ -48,10 +48,10 @@ impl<H: Host> LoadReporter<H> {
         })
     }
 
-    fn is_moving(&self) -> bool {
-        self.mover.is_busy()
+    fn is_moving(&self) -> Result<bool> {
+        Ok(self.mover.is_busy()
             || self.host.is_pending(None)
-            || self.records.has_any(Status::is_moving)
+            || self.records.has_any(Status::is_moving)?)
     }
 
     /// What keeps buckets from moving here, if anything does.
@@ -63,7 +63,7 @@ impl<H: Host> LoadReporter<H> {
 
     /// Answers as soon as nothing is moving here, or after the timeout.
     pub async fn await_load(&self, timeout: Duration, is_levelling: bool) -> Result<LoadReport> {
-        let is_busy = || !self.role.is_caught_up() || self.is_moving();
+        let is_busy = || !self.role.is_caught_up() || self.is_moving().unwrap_or(true);
         let deadline = self.host.after(timeout.min(LONGEST_WAIT));
         self.host
             .until(&self.context.changed, deadline, || !self.role.is_master() || !is_busy())
@@ -79,8 +79,8 @@ impl<H: Host> LoadReporter<H> {
             ))
         };
         Ok(LoadReport {
-            buckets: self.records.served(),
-            pinned: self.host.count(Some(Status::Pinned)),
+            buckets: self.records.served()?,
+            pinned: self.host.count(Some(Status::Pinned))?,
             is_busy: is_busy() || !is_enabled,
             is_stuck: is_enabled && self.role.is_caught_up() && blocker.is_some(),
             blocker,
@@ -91,7 +91,7 @@ impl<H: Host> LoadReporter<H> {
 
     /// Takes routes, unless another rebalancer has moved buckets since they were planned.
     pub fn accept_routes(&self, routes: Routes, planned_from: u32, choice: Choice) -> Result<bool> {
-        if self.is_moving() || !self.mover.is_enabled() || self.records.served() != planned_from {
+        if self.is_moving()? || !self.mover.is_enabled() || self.records.served()? != planned_from {
             return Ok(false);
         }
         self.mover.apply_routes(routes)?;
@@ -104,12 +104,12 @@ impl<H: Host> LoadReporter<H> {
         self.role.authority()?;
         if !self.mover.is_enabled() {
             return Err(Error::plain("Rebalancing is disabled here"));
-        } else if self.is_moving() {
+        } else if self.is_moving()? {
             return Err(Error::plain("Buckets are moving"));
         }
         Ok(UpstreamLoad {
-            bucket_active_count: self.host.count(Some(Status::Active)),
-            bucket_pinned_count: self.host.count(Some(Status::Pinned)),
+            bucket_active_count: self.host.count(Some(Status::Active))?,
+            bucket_pinned_count: self.host.count(Some(Status::Pinned))?,
         })
     }
 }

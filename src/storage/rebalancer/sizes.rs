@@ -84,7 +84,7 @@ impl<H: RecordStore + Replication + RoleControl + Scales> Sizes<H> {
         for (&id, size) in ids.iter().zip(sizes) {
             self.known.borrow_mut().insert(id, BucketSize { id, is_pinned: false, size });
             self.arrived.borrow_mut().remove(&id);
-            self.note_change(id, self.records.status(id));
+            self.note_change(id, self.records.status(id)?);
         }
         Ok(())
     }
@@ -103,7 +103,7 @@ impl<H: RecordStore + Replication + RoleControl + Scales> Sizes<H> {
         let (began_at, mut after) = (self.host.now(), 0);
         while after < BucketId::MAX {
             self.role.check_master()?;
-            let ids = self.host.list_served(after, PAGE);
+            let ids = self.host.list_served(after, PAGE)?;
             let last = ids.last().copied().unwrap_or(BucketId::MAX);
             let listed: Vec<_> = (self.known.borrow().range((Excluded(after), Included(last))))
                 .map(|(id, _)| *id)
@@ -121,10 +121,10 @@ impl<H: RecordStore + Replication + RoleControl + Scales> Sizes<H> {
     }
 
     /// Starts whatever measuring is due.
-    fn refresh_sizes(&self) {
+    fn refresh_sizes(&self) -> Result {
         let now = self.host.now();
         if self.is_working.get() {
-            return;
+            return Ok(());
         }
         if self.pass.get().is_none_or(|pass| now > pass.next_at + STALE_TIME) {
             self.known.take();
@@ -134,7 +134,7 @@ impl<H: RecordStore + Replication + RoleControl + Scales> Sizes<H> {
         }
         let arrived = self.arrived.borrow().len();
         let is_due = self.pass.get().is_none_or(|pass| now >= pass.next_at)
-            || self.known.borrow().len() + arrived != self.records.served() as usize;
+            || self.known.borrow().len() + arrived != self.records.served()? as usize;
         if is_due || arrived > 0 {
             self.is_working.set(true);
             self.this.spawn(&self.host, "sizes", async move |this| {
@@ -149,13 +149,14 @@ impl<H: RecordStore + Replication + RoleControl + Scales> Sizes<H> {
                 this.failure.replace(result.err());
             });
         }
+        Ok(())
     }
 
     /// Answers once the sizes are as fresh as they will get, or after the timeout with those
     /// that there are.
     pub async fn await_sizes(&self, timeout: Duration) -> Result<SizeReport> {
         self.role.check_master()?;
-        self.refresh_sizes();
+        self.refresh_sizes()?;
         let deadline = self.host.after(timeout.min(LONGEST_WAIT));
         self.host.until(&self.ended, deadline, || !self.is_working.get()).await;
         self.role.check_master()?;
@@ -166,7 +167,7 @@ impl<H: RecordStore + Replication + RoleControl + Scales> Sizes<H> {
             (self.known.borrow().values().copied().collect::<Vec<_>>(), self.host.now());
         let since = self.pass.get().map(|pass| pass.began_at).or(self.wanted_since.get());
         Ok(SizeReport {
-            is_complete: buckets.len() == self.records.served() as usize,
+            is_complete: buckets.len() == self.records.served()? as usize,
             buckets: SizeList(buckets),
             age: (now - since.unwrap_or(now)).as_secs_f64(),
         })

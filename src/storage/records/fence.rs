@@ -20,7 +20,8 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
 
     /// A change has given the bucket that status.
     pub fn fence(&self, id: BucketId, status: Option<Status>) {
-        // A provisional master's calls are safe: what its predecessor did unseen had the same outcome.
+        // A provisional master's calls are safe: what its predecessor did unseen had the same
+        // outcome.
         let is_passed_by = || self.host.term().is_some() || !self.role.is_master();
         if status.is_some_and(|s| s.is_writable() || s == Status::Readonly) {
             self.edit_fences(|ids| _ = ids.remove(&id));

@@ -141,12 +141,23 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         self.deleted.borrow().iter().find_map(|records| records.get(&id)).cloned()
     }
 
-    pub fn status(&self, id: BucketId) -> Option<Status> {
-        self.host.record(id).map(|record| record.status)
+    pub fn status(&self, id: BucketId) -> Result<Option<Status>> {
+        Ok(self.host.record(id)?.map(|record| record.status))
     }
 
-    pub fn has_any(&self, is_wanted: impl Fn(Status) -> bool) -> bool {
-        Status::ALL.into_iter().any(|s| is_wanted(s) && !self.host.list(s, 1).is_empty())
+    /// Those of the buckets whose status, or lack of a record, is wanted.
+    pub fn select(
+        &self,
+        ids: &[BucketId],
+        is_wanted: impl Fn(Option<Status>) -> bool,
+    ) -> Result<Vec<BucketId>> {
+        let pick =
+            |&id: &BucketId| self.status(id).map(|it| is_wanted(it).then_some(id)).transpose();
+        ids.iter().filter_map(pick).collect()
+    }
+
+    pub fn has_any(&self, is_wanted: impl Fn(Status) -> bool) -> Result<bool> {
+        Ok(!self.host.list_by(is_wanted, 1)?.is_empty())
     }
 
     /// A transfer is working on the bucket, or a change of its record is not committed yet.
@@ -176,28 +187,28 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         if let Err(refusal) = self.check_not_withheld(id) {
             return refusal;
         }
-        let Some(Record { status, destination, .. }) = self.host.record(id) else {
+        let record = match self.host.record(id) {
+            Ok(record) => record,
+            Err(error) => return error,
+        };
+        let Some(Record { status, destination, .. }) = record else {
             let destination = self.deleted(id).and_then(|record| record.destination);
             return Error::WrongBucket {
                 bucket_id: id,
                 reason: "it is not here".into(),
-                destination: destination.clone(),
+                destination,
             };
         };
         // A record that allows the call is not committed yet.
         if status.is_writable() || status.is_moving() && is_write {
-            return Error::TransferIsInProgress { bucket_id: id, destination: destination.clone() };
+            return Error::TransferIsInProgress { bucket_id: id, destination };
         }
-        Error::WrongBucket {
-            bucket_id: id,
-            reason: format!("it is '{status}'"),
-            destination: destination.clone(),
-        }
+        Error::WrongBucket { bucket_id: id, reason: format!("it is '{status}'"), destination }
     }
 
     /// Fails unless this instance is master, and the bucket's record allows writes.
     pub fn check_writable(&self, id: BucketId) -> Result {
-        if !self.status(id).is_some_and(Status::is_writable) {
+        if !self.status(id)?.is_some_and(Status::is_writable) {
             return Err(self.refusal(id, true));
         }
         self.check_not_withheld(id)?;
@@ -214,7 +225,7 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
     ) -> Result<Vec<Change>> {
         let mut changes = Vec::new();
         for &id in ids {
-            let record = self.host.record(id).ok_or_else(|| Error::WrongBucket {
+            let record = self.host.record(id)?.ok_or_else(|| Error::WrongBucket {
                 bucket_id: id,
                 reason: "it is not here".into(),
                 destination: None,
@@ -233,7 +244,8 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
     }
 
     /// One transaction, if this instance has been master all through `epoch`. Whoever needs more
-    /// than the right to settle transfers has checked for authority, which lasts as long as the epoch.
+    /// than the right to settle transfers has checked for authority, which lasts as long as the
+    /// epoch.
     pub async fn change(&self, epoch: Epoch, changes: Vec<Change>) -> Result {
         self.role.check_may_settle(epoch)?;
         if changes.is_empty() { Ok(()) } else { self.write(self.host.commit(changes)).await }
@@ -293,7 +305,9 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
             held.retain(|&id| self.host.references(id).writes > 0);
             // Nobody announces the end of a write to a bucket that a new master has unlocked.
             held.is_empty()
-                || held.iter().any(|&id| self.status(id).is_some_and(Status::is_writable))
+                || held
+                    .iter()
+                    .any(|&id| self.status(id).ok().flatten().is_some_and(Status::is_writable))
         };
         self.host.until(&self.context.changed, deadline, are_free).await;
         held
@@ -308,9 +322,12 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         self.own.borrow().contains(&id)
     }
 
-    pub fn give_records(&self, ids: &[BucketId]) -> KnownRecords {
-        let known = |&id: &BucketId| Some((id, self.host.record(id).or_else(|| self.deleted(id))?));
-        KnownRecords { vclock: self.host.vclock(), records: ids.iter().filter_map(known).collect() }
+    pub fn give_records(&self, ids: &[BucketId]) -> Result<KnownRecords> {
+        let mut records = Vec::new();
+        for &id in ids {
+            records.extend(self.host.record(id)?.or_else(|| self.deleted(id)).map(|it| (id, it)));
+        }
+        Ok(KnownRecords { vclock: self.host.vclock(), records })
     }
 
     pub fn is_arriving(&self, id: BucketId) -> bool {
@@ -319,7 +336,7 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         heard_at.contains_key(&id)
     }
 
-    pub fn served(&self) -> u32 {
+    pub fn served(&self) -> Result<u32> {
         let served = Status::ALL.into_iter().filter(|status| status.is_readable());
         served.map(|status| self.host.count(Some(status))).sum()
     }

@@ -18,9 +18,9 @@ const REPLICA_TIME: Duration = seconds(1.0);
 
 impl<H: RecordStore + Replication + RoleControl> Recovery<H> {
     /// A transfer that has not locked its bucket has changed nothing yet.
-    fn is_in_flux(&self, id: BucketId) -> bool {
-        let is_owned = self.records.status(id).is_some_and(Status::is_writable);
-        if is_owned { self.host.is_pending(Some(id)) } else { self.records.is_busy(id) }
+    fn is_in_flux(&self, id: BucketId) -> Result<bool> {
+        let is_owned = self.records.status(id)?.is_some_and(Status::is_writable);
+        Ok(if is_owned { self.host.is_pending(Some(id)) } else { self.records.is_busy(id) })
     }
 
     /// A deposed leader may have missed a whole transfer, and must not say that it has no record.
@@ -54,21 +54,23 @@ impl<H: RecordStore + Replication + RoleControl> Recovery<H> {
         let epoch = self.role.await_right_to_settle().await?;
         self.check_leadership(epoch).await?;
         let is_provisional = !self.role.is_caught_up();
-        let look = |&id: &BucketId| BucketReport {
-            record: self.host.record(id),
-            is_busy: self.is_in_flux(id),
-            is_in_doubt: is_provisional,
-            deleted_generation: self.records.deleted(id).map_or(0, |record| record.generation),
-            ..BucketReport::default()
+        let look = |&id: &BucketId| {
+            Ok(BucketReport {
+                record: self.host.record(id)?,
+                is_busy: self.is_in_flux(id)?,
+                is_in_doubt: is_provisional,
+                deleted_generation: self.records.deleted(id).map_or(0, |record| record.generation),
+                ..BucketReport::default()
+            })
         };
-        let mut buckets: Vec<_> = ids.iter().map(look).collect();
+        let mut buckets = ids.iter().map(look).collect::<Result<Vec<_>>>()?;
         if buckets.iter().any(|seen| seen.record.is_some() || seen.deleted_generation > 0) {
             let reach = self.replicas.reach(self.host.after(REPLICA_TIME)).await;
             self.role.check_may_settle(epoch)?;
             for (&id, seen) in ids.iter().zip(&mut buckets) {
                 seen.is_unreplicated = reach != Reach::All || seen.is_busy;
                 seen.is_on_survivors = reach != Reach::Unknown && !seen.is_busy;
-                seen.is_busy |= self.is_in_flux(id) || self.host.record(id) != seen.record;
+                seen.is_busy |= self.is_in_flux(id)? || self.host.record(id)? != seen.record;
                 seen.is_in_doubt |= reach != Reach::All;
                 self.give_word(id, seen, asker.is_provisional);
             }
@@ -82,7 +84,7 @@ impl<H: RecordStore + Replication + RoleControl> Recovery<H> {
     /// The same for upstream's recovery, which asks about one bucket.
     pub async fn give_stat(&self, id: BucketId) -> Result<Option<UpstreamStat>> {
         self.check_leadership(self.role.authority()?).await?;
-        Ok(self.host.record(id).map(|record| UpstreamStat {
+        Ok(self.host.record(id)?.map(|record| UpstreamStat {
             id,
             status: record.status,
             generation: record.generation,

@@ -196,30 +196,26 @@ impl<H: RecordStore + Replication + RoleControl> Inquiry<H> {
 
     /// Nothing is working on the bucket, and its record is still the one that was judged.
     pub fn still_stands(&self, case: &Case) -> bool {
-        // A master that has gained authority may have given its word against a provisional master's verdict.
+        // A master that has gained authority may have given its word against a provisional master's
+        // verdict.
         case.evidence.is_provisional != self.role.is_caught_up()
             && !self.records.is_busy(case.id)
-            && self.host.record(case.id).as_ref() == Some(&case.record)
+            && self.host.record(case.id).is_ok_and(|now| now.as_ref() == Some(&case.record))
     }
 
     /// Returns what may be done, and why the first of the other buckets must wait. Busy buckets
     /// are left out.
-    pub async fn decide(&self, ids: &[BucketId]) -> (Vec<Decision>, Option<String>) {
+    pub async fn decide(&self, ids: &[BucketId]) -> Result<(Vec<Decision>, Option<String>)> {
         let is_provisional = !self.role.is_caught_up();
-        let open_case = |&id: &BucketId| {
-            let record = self
-                .host
-                .record(id)
-                .filter(|r| !r.status.is_writable() && !self.records.is_busy(id))?;
-            Some(Case {
-                id,
-                record,
-                evidence: Evidence { is_provisional, ..Evidence::default() },
-                verdict: None,
-            })
-        };
-        let (place, mut cases): (_, Vec<_>) =
-            (self.context.place(), ids.iter().filter_map(open_case).collect());
+        let (place, mut cases) = (self.context.place(), Vec::new());
+        for &id in ids {
+            let is_open =
+                |record: &Record| !record.status.is_writable() && !self.records.is_busy(id);
+            if let Some(record) = self.host.record(id)?.filter(is_open) {
+                let evidence = Evidence { is_provisional, ..Evidence::default() };
+                cases.push(Case { id, record, evidence, verdict: None });
+            }
+        }
         while self.hold_round(&mut cases).await {}
         let (mut decisions, mut problem) = (Vec::new(), None);
         // A survey under the old config may have missed a replicaset.
@@ -237,6 +233,6 @@ impl<H: RecordStore + Replication + RoleControl> Inquiry<H> {
                 _ => {}
             }
         }
-        (decisions, problem)
+        Ok((decisions, problem))
     }
 }

@@ -15,6 +15,7 @@ use ask::Decision;
 
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
+use crate::protocol::error::Result;
 use crate::protocol::network::Level;
 use crate::protocol::time::{FOREVER, seconds};
 use crate::storage::context::service::{Next, Service};
@@ -63,18 +64,21 @@ impl<H: RecordStore + Replication + RoleControl> Recovery<H> {
     }
 
     async fn recovery_step(&self) -> Next {
-        let moving = Status::ALL.into_iter().filter(|status| status.is_moving());
-        let mut ids: Vec<_> = moving.flat_map(|s| self.host.list(s, usize::MAX)).collect();
+        self.settle_all().await.unwrap_or_else(|e| Next::retry(Some(self.host.describe(&e))))
+    }
+
+    async fn settle_all(&self) -> Result<Next> {
+        let mut ids = self.host.list_by(Status::is_moving, usize::MAX)?;
         let Some(epoch) = self.role.right_to_settle().ok().filter(|_| !ids.is_empty()) else {
-            return Next::after(FOREVER);
+            return Ok(Next::after(FOREVER));
         };
         ids.retain(|&id| !self.records.is_busy(id) && !self.records.is_arriving(id));
         if ids.is_empty() {
-            return Next::after(WATCH_PAUSE);
+            return Ok(Next::after(WATCH_PAUSE));
         }
         self.service.set_activity("recovering");
         self.open.replace(ids.iter().copied().collect());
-        let (decisions, mut problem) = self.inquiry.decide(&ids).await;
+        let (decisions, mut problem) = self.inquiry.decide(&ids).await?;
         // A destination's word rules out only dropping the copy. If it voided keeping it too, a
         // source that asks again and again could hold the bucket up for ever.
         let is_open = |Decision { case, status, .. }: &&Decision| {
@@ -92,7 +96,7 @@ impl<H: RecordStore + Replication + RoleControl> Recovery<H> {
                 Err(error) => _ = problem.get_or_insert_with(|| self.host.describe(&error)),
             }
         }
-        Next::retry(problem)
+        Ok(Next::retry(problem))
     }
 
     /// Starts, wakes or stops its service.

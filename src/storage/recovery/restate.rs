@@ -1,6 +1,7 @@
-//! A provisional master and the instance that came back apply each other's changes of a record in opposite
-//! orders, and may end with different ones. Either may be master by then, and have restarted. So
-//! a master compares its replicas' records with its own, and writes those that differ once more.
+//! A provisional master and the instance that came back apply each other's changes of a record in
+//! opposite orders, and may end with different ones. Either may be master by then, and have
+//! restarted. So a master compares its replicas' records with its own, and writes those that differ
+//! once more.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -68,14 +69,12 @@ impl<H: RecordStore + Replication + RoleControl> Restater<H> {
     async fn find_differences(&self, link: &H::Link, deadline: Instant) -> Result<Vec<BucketId>> {
         let mut differing = Vec::new();
         if link.is_ours() {
-            let owned = Status::ALL.into_iter().filter(|status| status.is_writable());
-            let ids: Vec<_> = owned.flat_map(|status| self.host.list(status, usize::MAX)).collect();
+            let ids = self.host.list_by(Status::is_writable, usize::MAX)?;
             for page in ids.chunks(RECORDS_AT_ONCE) {
                 let question = BucketRecords { ids: page.to_vec() };
-                let theirs = self.host.ask(link, deadline, question).await?.records.into_iter();
-                let theirs =
-                    theirs.filter(|(id, there)| self.host.record(*id).as_ref() != Some(there));
-                differing.extend(theirs.map(|(id, _)| id));
+                for (id, there) in self.host.ask(link, deadline, question).await?.records {
+                    differing.extend((self.host.record(id)? != Some(there)).then_some(id));
+                }
             }
         }
         Ok(differing)
@@ -89,7 +88,7 @@ impl<H: RecordStore + Replication + RoleControl> Restater<H> {
             self.replicas.await_each(&self.replicas.others(), deadline, compare).await?;
         let differing: BTreeSet<_> = differing.into_iter().flatten().collect();
         let rewrite = |&id: &BucketId| {
-            let record = self.host.record(id)?;
+            let record = self.host.record(id).ok()??;
             (record.status.is_writable() && !self.records.is_busy(id))
                 .then_some(Change::Replace { id, record })
         };

@@ -1,7 +1,7 @@
 //! Settles a bucket that a broken transfer left behind, and says when a sent one may be deleted.
 //!
-//! Only a master that may settle transfers may ask or answer. The caller gathers what [`judge`] asks for and
-//! calls it again, and acts only if its record has not changed.
+//! Only a master that may settle transfers may ask or answer. The caller gathers what [`judge`]
+//! asks for and calls it again, and acts only if its record has not changed.
 //!
 //! A transfer goes forward if a master of the source records `sent`, and back if one of the
 //! destination records `garbage`. A dead master may have done either unseen. Following such a

@@ -290,8 +290,7 @@ impl<H: RecordStore + Replication + RoleControl> Replicas<H> {
     /// A replica's side of `settle_replicas`.
     pub async fn answer_settle(&self, ids: &[BucketId], timeout: Duration) -> Result<Position> {
         let own = &self.context.place().instance;
-        if let Some(&id) = ids.iter().find(|&&id| self.records.status(id) != Some(Status::Readonly))
-        {
+        if let Some(&id) = self.records.select(ids, |it| it != Some(Status::Readonly))?.first() {
             return Err(Error::WrongBucket {
                 bucket_id: id,
                 reason: format!("it is not locked on {own}"),
@@ -330,17 +329,17 @@ impl<H: RecordStore + Replication + RoleControl> Replicas<H> {
     }
 
     /// Those of the buckets that are not given up here yet, or that calls are still reading.
-    pub fn answer_in_use(&self, mut ids: Vec<BucketId>) -> InUse {
+    pub fn answer_in_use(&self, mut ids: Vec<BucketId>) -> Result<InUse> {
+        let is_given_up = |it| matches!(it, None | Some(Status::Sent | Status::Garbage));
+        let given_up = BTreeSet::from_iter(self.records.select(&ids, is_given_up)?);
         ids.retain(|&id| {
             let references = self.host.references(id);
-            let is_given_up =
-                matches!(self.records.status(id), None | Some(Status::Sent | Status::Garbage));
-            !is_given_up
+            !given_up.contains(&id)
                 || references.reads > 0
                 || references.writes > 0
                 || self.records.is_busy(id)
         });
-        InUse { bids_not_ok: ids }
+        Ok(InUse { bids_not_ok: ids })
     }
 
     /// Those of the sent buckets that a call on some replica is still reading.

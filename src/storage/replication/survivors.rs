@@ -36,7 +36,8 @@ pub enum Reach {
 #[derive(Default)]
 pub struct Survivors {
     /// Every instance of the replicaset was last seen to run this module. Upstream's master
-    /// takes steps that a provisional master does not allow for, and its replica stops at a repeated step.
+    /// takes steps that a provisional master does not allow for, and its replica stops at a
+    /// repeated step.
     are_ours: Cell<bool>,
     /// The connection of the master that said so, and when it ended.
     witness: Cell<Option<(Session, Instant)>>,

@@ -206,8 +206,8 @@ impl<H: RoleControl> Role<H> {
         self.host.until(&self.context.changed, deadline, is_over).await;
     }
 
-    /// Fails unless this instance has authority or is a provisional master, and has been master all through
-    /// `epoch`.
+    /// Fails unless this instance has authority or is a provisional master, and has been master all
+    /// through `epoch`.
     pub fn check_may_settle(&self, epoch: Epoch) -> Result {
         let is_provisional = epoch == self.epoch() && self.provisional_in.get() == Some(epoch);
         if is_provisional { Ok(()) } else { self.check_authority(epoch) }

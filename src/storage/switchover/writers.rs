@@ -70,7 +70,8 @@ impl<H: RoleControl> Writers<H> {
             all.values().filter(|w| w.heard_of != number).map(|w| w.quiet_at).reduce(Instant::max)
         };
         let are_done = || writers.borrow().values().all(|w| w.heard_of != number || w.is_done);
-        // A router that holds no lease may still have writes running, so it too gets time to say so.
+        // A router that holds no lease may still have writes running, so it too gets time to say
+        // so.
         let patience = host.after(WRITER_SILENCE.min((deadline - host.now()) / 2));
         let patience = quiet_at().unwrap_or_default().max(patience).min(deadline);
         host.until(&self.context.changed, patience, || quiet_at().is_none()).await;

@@ -147,17 +147,17 @@ impl<H: RecordStore + Replication + RoleControl> Missing<H> {
         let deadline = host.after(ANSWER_TIME);
         let link = host.link(&self.context.place().replicaset, Some(witness), deadline).await?;
         if !link.is_ours() {
-            return Err(Error::plain("its release cannot tell"));
+            return Err(Error::plain("upstream cannot tell"));
         }
-        let served = Status::ALL.into_iter().filter(|status| status.is_readable());
-        let ids: Vec<_> = served.flat_map(|status| host.list(status, usize::MAX)).collect();
+        let ids = host.list_by(Status::is_readable, usize::MAX)?;
         for page in ids.chunks(RECORDS_AT_ONCE) {
             let question = BucketRecords { ids: page.to_vec() };
             let answer = host.ask(&link, host.after(ANSWER_TIME), question).await?;
             // One that is behind in some way may only have yet to see a bucket arrive.
             let has_seen_all = answer.vclock.covers(&host.vclock());
             let mut theirs: BTreeMap<_, _> = answer.records.into_iter().collect();
-            for (id, here) in page.iter().filter_map(|&id| Some((id, host.record(id)?))) {
+            for &id in page {
+                let Some(here) = host.record(id)? else { continue };
                 let there = theirs.remove(&id);
                 let has_left = there.as_ref().map_or(has_seen_all, |there| {
                     let is_given_up = matches!(there.status, Status::Sent | Status::Garbage);
@@ -223,7 +223,7 @@ impl<H: RecordStore + Replication + RoleControl> Missing<H> {
                 record.status.is_readable() && record.generation <= bucket.here.generation + 1
             };
             positions.borrow().contains_key(&bucket.witness)
-                && self.host.record(id).is_some_and(is_still_served)
+                && self.host.record(id).map_or(true, |record| record.is_some_and(is_still_served))
         });
         if withheld.borrow().len() != before {
             self.publish_withheld();

@@ -124,7 +124,7 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
         }
         self.follower.begin_afresh().await?;
         // A live copy has the present generation, so it is older than any that could complete.
-        self.receiver.open(sender.generations(transfer)).await?;
+        self.receiver.open(sender.generations(transfer)?).await?;
         transfer.phase.set(TransferPhase::Copying);
         self.copy_all().await?;
         if is_live {

@@ -160,7 +160,7 @@ impl<H: Host> Intakes<H> {
     /// Fails unless that many more buckets may arrive now.
     pub fn check_admission(&self, count: usize) -> Result {
         let place = self.context.place();
-        let arriving = self.reserved() + self.host.count(Some(Status::Receiving)) as usize;
+        let arriving = self.reserved() + self.host.count(Some(Status::Receiving))? as usize;
         if place.own().lock {
             return Err(Error::ReplicasetIsLocked);
         } else if arriving + count > place.config.rebalancer_max_receiving as usize {
@@ -225,14 +225,20 @@ impl<H: Host> Intakes<H> {
 
     async fn await_absence(&self, ids: &[BucketId]) -> Result {
         let find_present = || {
-            ids.iter().find(|&&id| self.records.status(id).is_some() || self.records.is_busy(id))
+            for &id in ids {
+                let status = self.records.status(id)?;
+                if status.is_some() || self.records.is_busy(id) {
+                    return Ok(Some((id, status)));
+                }
+            }
+            Ok(None)
         };
-        let is_decided = || {
-            find_present()
-                .is_none_or(|&id| self.records.status(id).is_some_and(Status::is_readable))
-        };
+        let is_leaving =
+            |(_, status): (_, Option<Status>)| !status.is_some_and(Status::is_readable);
+        let is_decided = || !find_present().ok().flatten().is_some_and(is_leaving);
         self.host.until(&self.context.changed, self.host.after(COLLECTION_TIME), is_decided).await;
-        find_present().map_or(Ok(()), |&id| Err(Error::BucketAlreadyExists { bucket_id: id }))
+        find_present()?
+            .map_or(Ok(()), |(bucket_id, _)| Err(Error::BucketAlreadyExists { bucket_id }))
     }
 
     /// Waits for the intake's end, however it comes, and clears up after it.
@@ -254,10 +260,12 @@ impl<H: Host> Intakes<H> {
         if intake.step.get() == IntakeStep::Open {
             let format = "replicaset %s did not finish sending %s buckets";
             self.host.log(Level::Warn, format, &[&intake.source, &intake.buckets.len()]);
-            let mut ids = intake.buckets.clone();
-            ids.retain(|&id| self.records.status(id) == Some(Status::Receiving));
             // If this fails, recovery reaches the same end.
-            _ = self.records.set_status(intake.epoch, &ids, Status::Garbage, None).await;
+            if let Ok(ids) =
+                self.records.select(&intake.buckets, |it| it == Some(Status::Receiving))
+            {
+                _ = self.records.set_status(intake.epoch, &ids, Status::Garbage, None).await;
+            }
         }
         intake.turn.take();
     }

@@ -115,7 +115,7 @@ impl<H: Host> Sender<H> {
     }
 
     fn check_sendable(&self, ids: &[BucketId]) -> Result {
-        ids.iter().try_for_each(|&id| match self.records.status(id) {
+        ids.iter().try_for_each(|&id| match self.records.status(id)? {
             Some(Status::Pinned) if self.role.is_master() => {
                 Err(Error::BucketIsPinned { bucket_id: id })
             }
@@ -243,10 +243,8 @@ impl<H: Host> Sender<H> {
     }
 
     pub(super) async fn unlock(&self, transfer: &Transfer) -> Result {
-        let mut ids = transfer.buckets.clone();
-        ids.retain(|&id| {
-            matches!(self.records.status(id), Some(Status::Readonly | Status::Sending))
-        });
+        let is_locked = |it| matches!(it, Some(Status::Readonly | Status::Sending));
+        let ids = self.records.select(&transfer.buckets, is_locked)?;
         self.records.set_status(transfer.epoch, &ids, Status::Active, None).await?;
         self.end_pause(transfer);
         Ok(())
@@ -260,8 +258,7 @@ impl<H: Host> Sender<H> {
         self.replicas.settle_replicas(buckets, options.drain_timeout, deadline).await?;
         self.leases.outwait_leases().await;
         // A provisional master may have unlocked them, and taken writes.
-        if let Some(&id) =
-            buckets.iter().find(|&&id| self.records.status(id) != Some(Status::Readonly))
+        if let Some(&id) = self.records.select(buckets, |it| it != Some(Status::Readonly))?.first()
         {
             return Err(Error::WrongBucket {
                 bucket_id: id,
@@ -269,24 +266,19 @@ impl<H: Host> Sender<H> {
                 destination: None,
             });
         }
-        self.records
-            .change_as_own(
-                *epoch,
-                buckets,
-                self.records.path(buckets, Status::Sending, Some(destination))?,
-            )
-            .await?;
+        let changes = self.records.path(buckets, Status::Sending, Some(destination))?;
+        self.records.change_as_own(*epoch, buckets, changes).await?;
         // Whichever replica becomes master will now ask the destination before it takes the
         // buckets back, and will not use the generation again.
         self.replicas.await_replicas(self.within(transfer, options.sync_timeout)).await?;
         self.records.check_untouched(*epoch, buckets)
     }
 
-    pub(super) fn generations(&self, transfer: &Transfer) -> Vec<u64> {
+    pub(super) fn generations(&self, transfer: &Transfer) -> Result<Vec<u64>> {
         transfer
             .buckets
             .iter()
-            .map(|&id| self.host.record(id).map_or(0, |r| r.generation))
+            .map(|&id| Ok(self.host.record(id)?.map_or(0, |r| r.generation)))
             .collect()
     }
 
@@ -296,10 +288,10 @@ impl<H: Host> Sender<H> {
         let (follower, mirror) = Box::pin(Copy::run(self, transfer, receiver, is_live)).await?;
         // Whatever becomes of the seal, recovery may yet record `sent`.
         self.late_writes.watch(&transfer.buckets, &transfer.destination, follower, mirror);
-        self.seal(transfer, receiver, self.generations(transfer).pop().filter(|_| is_live)).await
+        self.seal(transfer, receiver, self.generations(transfer)?.pop().filter(|_| is_live)).await
     }
 
-    /// A binding seal lets a provisional master of this master finish the transfer.
+    /// A binding seal lets a successor of this master finish the transfer.
     async fn seal(
         &self,
         transfer: &Transfer,

@@ -31,8 +31,10 @@ impl<H: Host> Intakes<H> {
         let source = self.context.place().find(from)?.clone();
         let _claim = self.records.claim(&[id])?;
         let result = self.take_parts(id, &source, parts, options).await;
-        self.records
-            .set_arriving(id, result.is_ok() && self.records.status(id) == Some(Status::Receiving));
+        self.records.set_arriving(
+            id,
+            result.is_ok() && self.records.status(id)? == Some(Status::Receiving),
+        );
         result
     }
 
@@ -47,7 +49,7 @@ impl<H: Host> Intakes<H> {
         let deadline =
             self.host.after(options.timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0));
         let is_last = options.is_last == Some(true);
-        match self.host.record(id) {
+        match self.host.record(id)? {
             None if !is_last => self.admit(id, source, generation, deadline).await?,
             Some(r) if r.status == Status::Receiving && r.generation == generation => {}
             _ => {

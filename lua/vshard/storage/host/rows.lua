@@ -10,6 +10,7 @@ local shard_index = require('vshard.storage.bucket.rows.shard_index')
 local write = require('vshard.storage.bucket.rows.write')
 
 local functions = {
+    check_spaces = rows.check,
     size = rows.size,
     open_rows = rows.open,
     store_rows = write.store,
@@ -30,12 +31,6 @@ function functions.spaces()
         }
     end
     return spaces
-end
-
----@param names string[]
----@return boolean ok, any err
-function functions.check_spaces(names)
-    return pcall(rows.check, names)
 end
 
 ---@return boolean
