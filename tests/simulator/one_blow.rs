@@ -8,7 +8,7 @@ use Kind::*;
 use fastrand::Rng;
 use vshard::bucket::BucketId;
 use vshard::bucket::state::Status;
-use vshard::storage::host::{RecordStore, RoleControl};
+use vshard::storage::host::RecordStore;
 
 use crate::faults::Faults;
 use crate::invariants::Invariant;
