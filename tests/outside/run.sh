@@ -31,7 +31,8 @@ need_modules() {
     shift
     value=$(printenv "$variable") || fail "$variable is not set: it is a Lua search path for $*."
     for module; do
-        "$tarantool" -e "os.exit(package.searchpath('$module', os.getenv('$variable')) and 0 or 1)" ||
+        search="package.searchpath('$module', os.getenv('$variable'))"
+        "$tarantool" -e "os.exit($search and 0 or 1)" ||
             fail "$variable does not find the module $module: it is $value"
     done
 }
@@ -94,10 +95,11 @@ crud)
 tarantool)
     need_tarantool
     # shellcheck disable=SC2046 # No file there has a space in its name.
-    [ $# -gt 0 ] || set -- $(cd "$TARANTOOL_SOURCE" && grep -l vshard test/config-luatest/*_test.lua)
+    [ $# -gt 0 ] ||
+        set -- $(cd "$TARANTOOL_SOURCE" && grep -l vshard test/config-luatest/*_test.lua)
     if ! is_at_least 3.8; then
-        echo 'SKIPPED vshard.test_fixed_masters: before Tarantool 3.8 it expects exactly the options'
-        echo 'of an old vshard, and fails with upstream 0.1.42 too.'
+        echo 'SKIPPED vshard.test_fixed_masters: before Tarantool 3.8 it expects exactly the'
+        echo 'options of an old vshard, and fails with upstream 0.1.42 too.'
         set -- "$@" --exclude 'vshard%.test_fixed_masters$'
     fi
     run_luatest "$TARANTOOL_SOURCE" "$LUATEST_SOURCE" '' "$@"
