@@ -1,5 +1,5 @@
--- Time, errors and the other instances, as the protocols in src/storage reach them: one function
--- for each method of `Network` and `Link` in src/storage/host.rs. None of them yields.
+-- Time, errors and the other instances, as the protocols in Rust reach them: one function
+-- for each method of `Network` and `Link` in src/protocol/network.rs. None of them yields.
 
 local call = require('vshard.cluster.call')
 local choice = require('vshard.cluster.choice')

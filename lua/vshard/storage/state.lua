@@ -13,12 +13,12 @@ local host = require('vshard.host')
 ---@field is_configured boolean The first `cfg` has ended.
 ---@field is_enabled boolean
 ---@field is_master boolean
----@field says_master boolean This and the next three are `Standing` of src/storage/host.rs.
+---@field says_master boolean This and the next three are `RoleState` of src/storage/host/role.rs.
 ---@field is_taking_over boolean
 ---@field takes_writes boolean
 ---@field is_draining boolean Somebody waits for the writes under way to end.
 ---@field is_being_promoted? boolean `cfg` is making it writable, and it has yet to take over.
----@field reign integer Grows at each change of role.
+---@field epoch integer Grows at each change of role.
 ---@field role_changed vshard.Cond
 local state = require('vshard.reload').keep('storage.state', {
     is_configured = false,
@@ -28,7 +28,7 @@ local state = require('vshard.reload').keep('storage.state', {
     is_taking_over = false,
     takes_writes = false,
     is_draining = false,
-    reign = 0,
+    epoch = 0,
     role_changed = host.cond(),
 })
 

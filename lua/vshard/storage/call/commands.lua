@@ -1,5 +1,5 @@
 -- `vshard.storage._call`: the commands that routers and other storages send. The protocols' own
--- are in src/storage/wire.rs. Each returns or raises an error to refuse, and the caller gets
+-- are in src/protocol/wire. Each returns or raises an error to refuse, and the caller gets
 -- `nil, err`.
 
 local driver = require('vshard.driver')

@@ -1,5 +1,5 @@
--- The storage as the protocols in src/storage reach it: one function for each method of `Host` in
--- src/storage/host.rs, which says which of them may yield. They decide nothing.
+-- The storage as the protocols in src/storage reach it: one function for each method of the
+-- traits in src/storage/host, which say which of them may yield. They decide nothing.
 
 local buckets = require('vshard.storage.bucket.records')
 local driver = require('vshard.driver')

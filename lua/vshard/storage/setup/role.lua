@@ -55,13 +55,13 @@ local function broadcast()
         box.broadcast('vshard.role', {
             is_master = state.says_master,
             is_taking_over = state.is_taking_over,
-            reign = state.reign,
+            epoch = state.epoch,
         })
     end
 end
 
 ---Puts in force what the protocols have decided. Does not yield.
----@param standing table See `Standing` in src/storage/host.rs.
+---@param standing table See `RoleState` in src/storage/host/role.rs.
 function role.publish(standing)
     state.says_master, state.is_taking_over = standing.says_master, standing.is_taking_over
     state.takes_writes, state.is_draining = standing.takes_writes, standing.is_draining
@@ -84,7 +84,7 @@ function role.set(is_master)
     if is_master == state.is_master then
         return
     end
-    state.is_master, state.reign = is_master, state.reign + 1
+    state.is_master, state.epoch = is_master, state.epoch + 1
     state.core:set_master(is_master)
     log.info('this instance %s', is_master and 'is master now' or 'is no longer master')
     table.insert(private.backlog, is_master)

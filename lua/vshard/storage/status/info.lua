@@ -156,7 +156,7 @@ local function check_services(condition, raise)
     end
 end
 
----@param succession table See src/storage/role/missing.rs.
+---@param succession table See src/storage/take_over/missing.rs.
 ---@param raise vshard.Raise
 local function check_succession(succession, raise)
     for _, pair in ipairs(succession.lacks) do
