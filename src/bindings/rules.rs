@@ -62,7 +62,7 @@ pub fn export(exports: &Exports) -> Result<()> {
     })?;
     exports.function(
         "check_bucket_count",
-        |lua, (ours, reported, highest): (u32, Vec<u32>, u32)| {
+        |lua, (ours, reported, highest): (u32, Vec<u32>, Option<u32>)| {
             to_lua(lua, &ownership::check_count(ours, &reported, highest))
         },
     )

@@ -1,6 +1,7 @@
 //! `callrw_many` and `callro_many`: many routed calls, in one request to each replicaset. The
 //! requests run side by side, so a replicaset in trouble holds up no other. The calls to one
 //! bucket stay together and in order, and only those that a storage has refused are sent again.
+//! crud's batches are sent in the same way, with a row for a call.
 
 use std::time::Duration;
 
@@ -66,6 +67,10 @@ pub trait Batch<L> {
     /// Has the router list the buckets of every replicaset.
     fn discover(&self);
 
+    /// Whether that storage understands the request of [`Batch::send`].
+    fn is_taken_by(&self, peer: &Peer<L>) -> bool {
+        peer.is_ours
+    }
     /// Sends one request, and records each call's result or error from the answer. A call whose
     /// arguments cannot be encoded fails, and leaves `calls`. Dropping the future withdraws the
     /// request, if it has not left.
@@ -205,7 +210,7 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
                 }
                 Err(error) => break error,
             };
-            if !peer.is_ours {
+            if !self.batch.is_taken_by(&peer) {
                 self.batch.send_singly(calls).await;
                 return Vec::new();
             }

@@ -87,22 +87,30 @@ pub fn confirm(first: &[Sighting], second: &[Sighting]) -> Finding {
 pub struct CountMismatch {
     /// The count that the cluster appears to have.
     pub theirs: u32,
-    /// Storages report that count and the buckets bear it out, so this router's keys are
-    /// certain to go to the wrong buckets.
-    pub is_certain: bool,
+    /// Storages report that count, and the buckets bear it out or cannot be asked. This router's
+    /// keys would go to the wrong buckets.
+    pub refuses_calls: bool,
 }
 
-/// `reported` are the counts in our storages' configs, and `highest` is the highest bucket
-/// known to exist, or 0 if that is unknown.
-pub fn check_count(ours: u32, reported: &[u32], highest: BucketId) -> Option<CountMismatch> {
+/// `reported` are the counts in our storages' configs, and `highest` is the cluster's highest
+/// bucket, if that is known. It is 0 before the bootstrap.
+pub fn check_count(
+    ours: u32,
+    reported: &[u32],
+    highest: Option<BucketId>,
+) -> Option<CountMismatch> {
     let mut others = reported.iter().copied().filter(|&count| count != ours);
-    if others.clone().any(|count| count == highest) {
-        return Some(CountMismatch { theirs: highest, is_certain: true });
+    // Only the buckets can show that all the storages are wrong, and this router is right.
+    let stands_alone = !reported.contains(&ours) && highest != Some(ours) && highest != Some(0);
+    let borne_out = others.clone().find(|&count| Some(count) == highest);
+    if let Some(theirs) = borne_out.or(others.clone().next().filter(|_| stands_alone)) {
+        return Some(CountMismatch { theirs, refuses_calls: true });
     }
+    let highest = highest.unwrap_or(0);
     // With storages that agree, buckets missing from the end are lost, not miscounted.
     let ends_early = reported.is_empty() && highest != 0 && highest < ours;
     let theirs = others.next().or((highest > ours || ends_early).then_some(highest))?;
-    Some(CountMismatch { theirs, is_certain: false })
+    Some(CountMismatch { theirs, refuses_calls: false })
 }
 
 #[cfg(test)]
@@ -110,9 +118,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn writes_stop_only_when_storages_and_buckets_agree_against_the_router() {
+    fn calls_stop_when_the_storages_are_against_the_router_and_the_buckets_are_not_for_it() {
         let verdict = |ours, reported: &[u32], highest| {
-            check_count(ours, reported, highest).map(|m| (m.theirs, m.is_certain))
+            check_count(ours, reported, Some(highest)).map(|m| (m.theirs, m.refuses_calls))
         };
         assert_eq!(verdict(300, &[300], 300), None);
         assert_eq!(verdict(300, &[300], 0), None);
@@ -120,6 +128,11 @@ mod tests {
         assert_eq!(verdict(400, &[300], 300), Some((300, true)));
         assert_eq!(verdict(300, &[300, 400], 300), Some((400, false)));
         assert_eq!(verdict(300, &[300], 999), Some((999, false)));
+        assert_eq!(verdict(300, &[3000], 300), Some((3000, false)));
+        assert_eq!(verdict(300, &[3000], 0), Some((3000, false)));
+        assert_eq!(verdict(200, &[300], 250), Some((300, true)));
+        assert!(check_count(200, &[300], None).is_some_and(|m| m.refuses_calls));
+        assert_eq!(check_count(300, &[300], None), None);
         assert_eq!(verdict(200, &[], 300), Some((300, false)));
         assert_eq!(verdict(400, &[], 300), Some((300, false)));
     }

@@ -58,6 +58,8 @@ pub struct InstanceView {
     pub successor: Option<InstanceId>,
     /// It runs this implementation, and so understands its extra sub-commands.
     pub is_ours: bool,
+    /// It serves `call_on_rows`.
+    pub has_row_calls: bool,
     /// Further behind its master than `failover_replica_lag_limit`.
     pub is_lagging: bool,
     /// `failover_sequential_fail_count` calls timed out since it last answered a check.

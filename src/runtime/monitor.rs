@@ -51,6 +51,8 @@ pub struct Extended {
     is_taking_over: Option<bool>,
     pub switchover: Option<u64>,
     pub successor: Option<InstanceId>,
+    #[serde(default)]
+    pub has_row_calls: bool,
 }
 
 fn if_ours<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Extended>, D::Error> {

@@ -154,6 +154,7 @@ impl Watch {
                     switchover: info.extended.as_ref().and_then(|more| more.switchover),
                     successor: info.extended.as_ref().and_then(|more| more.successor.clone()),
                     is_ours: info.extended.is_some(),
+                    has_row_calls: info.extended.as_ref().is_some_and(|more| more.has_row_calls),
                     is_lagging: instance.is_lagging,
                     bucket_count: info.extended.as_ref().map(|more| more.bucket_count),
                     highest_bucket: info.extended.and_then(|more| more.highest_bucket),

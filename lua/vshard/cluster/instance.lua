@@ -16,6 +16,7 @@ local REOPEN_PAUSE = 0.05
 ---@field switchover? integer Present while it hands the role of master over.
 ---@field successor? string The instance that it has handed that role over to.
 ---@field is_ours? boolean It understands our own commands. Any other is treated as upstream's.
+---@field has_row_calls? boolean It serves `call_on_rows`.
 ---@field is_lagging? boolean
 ---@field trouble? { kind: string, text: string, wrong_name: { found: string? }? }
 ---@field bucket_count? integer

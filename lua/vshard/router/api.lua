@@ -33,15 +33,15 @@ local guarded = {
 function guarded.route(router, bucket)
     if type(bucket) ~= 'number' then
         error('Usage: router.route(bucket_id)', 0)
-    elseif router.routes.map[bucket] == nil then
+    elseif router.routes.map[bucket] == nil and not router.miscount then
         return nil, errors.new('NO_ROUTE_TO_BUCKET', bucket)
     end
     local replicaset, err = router.routes.map[bucket] or nil, nil
-    if not replicaset then
+    if not (replicaset or router.miscount) then
         replicaset, err = router.routes:locate(bucket, host.clock() + ROUTE_TIMEOUT)
     end
-    if not replicaset then
-        return nil, err
+    if router.miscount or not replicaset then
+        return nil, crud.explained(router:refusal() or err)
     end
     crud.note_route(bucket)
     return router.replicasets[replicaset.id]

@@ -76,12 +76,12 @@ local function confirm(router, suspects, total, kind)
 end
 
 ---@param ours integer
----@param mismatch { theirs: integer, is_certain: boolean }
+---@param mismatch { theirs: integer, refuses_calls: boolean }
 ---@return string
 local function describe_mismatch(ours, mismatch)
     local text = "this router's bucket_count is %d, but the cluster's "
-    if mismatch.is_certain then
-        text = text .. 'is %d. Writes are refused until the router is restarted with that count'
+    if mismatch.refuses_calls then
+        text = text .. 'is %d. Calls are refused until the router is restarted with that count'
     else
         text = text .. 'seems to be %d. Give every router and storage the count that the cluster '
         text = text .. 'was bootstrapped with'
@@ -104,17 +104,21 @@ function audit.check_count(router)
         is_whole = is_whole and has_reported
     end
     local findings, ours = router.findings, router.config.options.bucket_count
-    -- A replicaset that is out of reach may hold higher buckets than the others.
-    if not is_whole then
-        highest = math.max(highest > ours and highest or 0, findings.highest_listed or 0)
+    -- A replicaset that is out of reach may hold higher buckets than the others, and one that has
+    -- just got the last bucket may not have said so yet.
+    local listed, known = findings.highest_listed or 0, nil
+    if is_whole then
+        known = math.max(highest, listed == ours and ours or 0)
+    elseif highest > ours or listed > 0 then
+        known = math.max(highest > ours and highest or 0, listed)
     end
-    local mismatch = native.check_bucket_count(ours, reported, highest)
+    local mismatch = native.check_bucket_count(ours, reported, known)
     local text = mismatch and describe_mismatch(ours, mismatch)
     if text and text ~= findings.miscount then
         log.error('router %s: %s', router.name, text)
     end
     findings.miscount = text
-    router:refuse_writes(mismatch and mismatch.is_certain and text or nil)
+    router:refuse_calls(mismatch and mismatch.refuses_calls and text or nil)
 end
 
 ---Judges a complete listing. Returns false if anything is wrong, or may be.
@@ -135,7 +139,7 @@ function audit.check_owners(router, census)
     findings.doubled, findings.lost = doubled, lost
     -- The last bucket is missing from a listing while it moves.
     local is_end_known = lost or suspects.missing_count == 0
-    findings.highest_listed = is_end_known and suspects.highest or nil
+    findings.highest_listed = is_end_known and suspects.highest or findings.highest_listed
     audit.check_count(router)
     return not doubled and not lost
 end

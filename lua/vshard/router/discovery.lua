@@ -21,15 +21,16 @@ local IDLE_BUCKETS_PER_SECOND = 10000
 local function list_buckets(router, replicaset, census)
     local routes, from = router.routes, 1
     while from do
-        local page, err = call.ask(replicaset, {
+        local request = {
             func = 'vshard.storage.buckets_discovery',
             args = { { from = from } },
             deadline = host.clock() + PAGE_TIMEOUT,
             attempt_timeout = #replicaset.readers > 1 and PAGE_TIMEOUT / 2 or nil,
             prefers_master = true,
-        })
-        if not page then
-            return nil, err
+        }
+        local page, err = call.ask(replicaset, request)
+        if not (page and routes:await_monitor(request)) then
+            return nil, err or errors.timeout()
         end
         for _, bucket in ipairs(page.buckets) do
             routes:set(bucket, replicaset)

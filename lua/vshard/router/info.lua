@@ -143,7 +143,7 @@ function info.router(router, opts)
         { STATUS.YELLOW, 'UNKNOWN_BUCKETS', buckets.unknown > 0 and buckets.unknown },
         { STATUS.RED, 'INVALID_CFG', findings.miscount },
         { STATUS.RED, 'DOUBLED_BUCKETS', findings.doubled },
-        { STATUS.RED, 'LOST_BUCKETS', not router.write_refusal and findings.lost },
+        { STATUS.RED, 'LOST_BUCKETS', not router.miscount and findings.lost },
         { STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', tasks.recent_crash() },
     }) do
         if check[3] then

@@ -58,10 +58,13 @@ local function group_by_route(batch, places)
     return by_id, unrouted[1] and unrouted
 end
 
----Returns `nil, err` if the caller has spoilt its list meanwhile.
+---Returns `nil, err` if the caller has spoilt its list meanwhile, or the router takes no calls.
 ---@param places integer[]
 ---@return table<string, integer[]>? groups, any unrouted
 function Batch:route(places)
+    if self.router.miscount then
+        return nil, self.router:refusal()
+    end
     local ok, groups, unrouted = pcall(group_by_route, self, places)
     if not ok then
         return nil, groups
@@ -69,7 +72,7 @@ function Batch:route(places)
     return groups, unrouted
 end
 
----@private
+---@protected
 ---@param place integer
 ---@return integer? bucket Nil if the caller has spoilt its list meanwhile.
 function Batch:bucket_at(place)
@@ -163,10 +166,28 @@ local function drop_unsendable(batch, places)
     return kept < count
 end
 
+---@param link vshard.Link
+---@return boolean
+function Batch.is_taken_by(_, link)
+    return link.instance.view.is_ours == true
+end
+
 ---Stands in for a waiter's cond, and tells a task that the reply has come.
 ---@param waiter { ticket: integer }
 local function complete_ticket(waiter)
     native.complete(waiter.ticket, true)
+end
+
+---Queues a command of `_call`, whose reply will complete the ticket.
+---@param link vshard.Link
+---@param command any[]
+---@param ticket integer
+---@return table waiter
+local function start_command(link, command, ticket)
+    local waiter = { link = link, ticket = ticket, outcome = false, broadcast = complete_ticket }
+    waiter.cond = waiter
+    link:start(waiter, call.SERVICE, command, 0, false)
+    return waiter
 end
 
 ---@param batch vshard.Batch
@@ -181,9 +202,7 @@ local function start_request(batch, link, places, timeout, ticket)
         local entry = list[places[i]]
         flat[i * 3 - 2], flat[i * 3 - 1], flat[i * 3] = entry[1], entry[2], entry[3] or NO_ARGS
     end
-    local waiter = { link = link, ticket = ticket, outcome = false, broadcast = complete_ticket }
-    waiter.cond = waiter
-    link:start(waiter, call.SERVICE, { 'call_many', batch.mode.is_write, timeout, flat }, 0, false)
+    local waiter = start_command(link, { 'call_many', batch.mode.is_write, timeout, flat }, ticket)
     if waiter.outcome == 'raised' and drop_unsendable(batch, places) then
         return places[1] and start_request(batch, link, places, timeout, ticket)
     elseif waiter.outcome then
@@ -374,15 +393,12 @@ local function call_many(router, mode, list, opts)
         results = host.new_array(#list),
         errors = {},
     }, Batch)
-    local refusal = batch.deadline <= batch.started and errors.timeout() or nil
-    if mode.is_write and router.write_refusal then
-        refusal = errors.new('INVALID_CFG', router.write_refusal)
-    end
+    local refusal = router:refusal() or batch.deadline <= batch.started and errors.timeout() or nil
     driver.run(native.call_many(functions_of(router), batch, sound_places(batch, refusal)))
     return batch.results, batch.errors
 end
 
-local many = {}
+local many = { Batch = Batch, start_command = start_command }
 
 ---Returns each call's first value, and each failed call's error, by place.
 ---@param router vshard.Router

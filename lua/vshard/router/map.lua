@@ -215,8 +215,8 @@ end
 ---@return any err
 local function run(job, bucket_ids)
     local router, flaw = job.router, call.flaw(job.request)
-    if flaw or (job.is_write and router.write_refusal) then
-        return flaw or errors.new('INVALID_CFG', router.write_refusal)
+    if flaw or router.miscount then
+        return flaw or router:refusal()
     elseif not host.is_null(bucket_ids) then
         job.buckets, job.bucket_args = read_bucket_ids(router, bucket_ids)
     end

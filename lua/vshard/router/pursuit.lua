@@ -1,5 +1,6 @@
 -- The general path of a routed call: it waits, retries, and follows its bucket.
 
+local Lease = require('vshard.cluster.lease')
 local call = require('vshard.cluster.call')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
@@ -94,7 +95,7 @@ function pursuit.find(router, request)
     local bucket = request.bucket --[[@as integer]]
     local routes, cluster, deadline = router.routes, router.cluster, request.deadline
     local found, cause = routes:locate(bucket, deadline, request.is_write)
-    while not found and clock() < deadline and not cluster.is_stopped do
+    while not found and clock() < deadline and not (cluster.is_stopped or router.miscount) do
         host.sleep(math.min(SEARCH_PAUSE, deadline - clock()))
         local err
         found, err = routes:locate(bucket, deadline, request.is_write)
@@ -102,6 +103,10 @@ function pursuit.find(router, request)
         if err and not errors.is_timeout(err) then
             cause = err
         end
+    end
+    -- A first call learns of that while it waits for its route.
+    if router.miscount then
+        return nil, router:refusal()
     end
     return found, cause
 end
@@ -174,8 +179,8 @@ function pursuit.run(router, request, started, first)
         local flaw = call.flaw(request)
         if flaw then
             return nil, errors.make(flaw)
-        elseif request.is_write and router.write_refusal then
-            return nil, errors.new('INVALID_CFG', router.write_refusal)
+        elseif router.miscount then
+            return nil, router:refusal()
         elseif request.deadline <= started and not (request.opts and request.opts.is_async) then
             return nil, errors.timeout()
         end
@@ -192,6 +197,32 @@ function pursuit.run(router, request, started, first)
         return nil, value
     end
     return value
+end
+
+---A routed read whose attempts `send` makes, as reads. By 'callrw' it goes to the master, yet needs
+---no bucket that takes writes. The storage then does not check its role, so it goes under a lease.
+---@param router vshard.Router
+---@param method string
+---@param bucket integer
+---@param func string
+---@param args any[]
+---@param opts table
+---@param send fun(link: vshard.Link, of: vshard.Request, deadline: number): vshard.Outcome, any
+---@return any, any
+function pursuit.read_with(router, method, bucket, func, args, opts, send)
+    local started = clock()
+    local request = pursuit.request(router, pursuit.MODES[method], bucket, func, args, opts)
+    function request.send(link, _, timeout)
+        local deadline = clock() + timeout
+        if request.is_write then
+            local outcome, reason = Lease.await(link, deadline)
+            if outcome then
+                return outcome, reason
+            end
+        end
+        return send(link, request, deadline)
+    end
+    return pursuit.run(router, request, started)
 end
 
 return pursuit

@@ -30,7 +30,7 @@ local NO_ROUTES = {}
 ---@field discovery_mode 'on'|'off'|'once'
 ---@field findings vshard.Findings
 ---@field is_enabled boolean
----@field write_refusal? string
+---@field miscount? string Why it takes no calls, if its `bucket_count` is not the cluster's.
 ---@field sharing? vshard.Sharing
 ---@field functions? table<string, any> Those of lua/vshard/router/cluster.lua.
 ---@field master_triggers function[]
@@ -38,6 +38,10 @@ local NO_ROUTES = {}
 ---@field private is_configuring? boolean
 ---@field private outdate_objects? fun()
 local Router = require('vshard.reload').class('Router')
+
+-- The calls that crud's requests need, beside the public ones.
+Router.read_with = require('vshard.router.pursuit').read_with
+Router.write_rows = require('vshard.router.rows')
 
 ---@param name string
 ---@return vshard.Router
@@ -83,7 +87,7 @@ end
 
 ---@private
 function Router:update_fast_routes()
-    local is_open = self.config and self.is_enabled and not self.write_refusal
+    local is_open = self.config and self.is_enabled and not self.miscount
     self.fast_routes = is_open and self.routes.map or NO_ROUTES
 end
 
@@ -93,10 +97,16 @@ function Router:set_enabled(is_enabled)
     self:update_fast_routes()
 end
 
----@param reason? string Nil to take writes again.
-function Router:refuse_writes(reason)
-    self.write_refusal = reason
+---@param reason? string Nil to take calls again.
+function Router:refuse_calls(reason)
+    self.miscount = reason
     self:update_fast_routes()
+end
+
+---The error of every call, while there is one.
+---@return vshard.Error?
+function Router:refusal()
+    return self.miscount and errors.new('INVALID_CFG', self.miscount)
 end
 
 ---@param mode 'on'|'off'|'once'
@@ -239,7 +249,7 @@ function Router:shut_down()
         self.discovery:stop()
         self.cluster:stop()
         self.outdate_objects()
-        self.config, self.outdate_objects, self.write_refusal = nil, nil, nil
+        self.config, self.outdate_objects, self.miscount = nil, nil, nil
         self.replicasets, self.findings = {}, {}
         self.current_cfg, self.total_bucket_count = nil, 0
         self:update_fast_routes()

@@ -61,6 +61,21 @@ function Routes:clear(only_removed)
     end
 end
 
+---A link to a master that the config names can be quicker than the monitor, which brings the
+---storage's `bucket_count`. No route may be learnt before that has been compared with the router's.
+---@param request vshard.Request One that has been answered.
+---@return boolean is_in_time
+function Routes:await_monitor(request)
+    local instance = request.link.instance
+    while self.known == 0 and (not instance.view.is_connected or instance.view.trouble) do
+        instance.replicaset:hurry()
+        if not instance.replicaset:wait(request.deadline) then
+            return false
+        end
+    end
+    return true
+end
+
 ---A replicaset's record of a bucket, if it has one.
 ---@param replicaset vshard.Replicaset
 ---@param bucket integer
@@ -75,30 +90,45 @@ function Routes.stat(replicaset, bucket, request)
     return record, err
 end
 
----Asks every replicaset at once. A bucket on its way is routed to whoever has a record of it
----first, who will say where it went; an answer from its owner overrides that.
+---Asks every replicaset at once. A bucket on its way is routed to its source, who will say where
+---it went, and only failing that to its destination. An answer from its owner overrides either.
 ---@private
 ---@param bucket integer
 ---@param search vshard.Search
 function Routes:search(bucket, search)
-    local deadline = host.clock() + SEARCH_TIME
+    local deadline, destination = host.clock() + SEARCH_TIME, nil
+    local function settle_for_destination()
+        if destination and not (self.map[bucket] or search.is_over) then
+            self:set(bucket, destination)
+            search.done:broadcast()
+        end
+    end
     local _, failures = parallel(self.cluster.replicasets, function(replicaset)
         local request = { deadline = deadline, prefers_master = true, attempt_timeout = PATIENCE }
         if #replicaset.readers < 2 then
             request.attempt_timeout = nil
         end
         local record, err = Routes.stat(replicaset, bucket, request)
+        if record and not self:await_monitor(request) then
+            return nil, errors.timeout()
+        end
         local traits = record and native.statuses[record.status] or {}
-        local knows_of_it = traits.is_readable or traits.is_moving
-        if traits.is_writable or (knows_of_it and not self.map[bucket]) then
+        if traits.is_writable or (traits.is_readable and not self.map[bucket]) then
             self:set(bucket, replicaset)
             if self.searches[bucket] == search then
                 self.searches[bucket] = nil
             end
             search.done:broadcast()
+        elseif traits.is_moving and not traits.is_readable then
+            destination = replicaset
+            host.spawn('vshard.locate', function()
+                host.sleep(PATIENCE)
+                settle_for_destination()
+            end)
         end
         return nil, err
     end)
+    settle_for_destination()
     local id, err = next(failures)
     if not id then
         search.err = errors.new('NO_ROUTE_TO_BUCKET', bucket)

@@ -5,6 +5,7 @@
 -- function, each of which asks for 20 free slots.
 
 local errors = require('vshard.error')
+local state = require('vshard.storage.state')
 local private = require('vshard.host.private')
 
 local find_function = private.find_function
@@ -15,6 +16,7 @@ local box, globals, pcall, rawget, type = box, _G, pcall, rawget, type
 -- Where a tuple can travel with its format, callers still expect a plain array.
 local is_tuple = box.tuple.format and box.tuple.is
 local MOST_PATHS = 10000
+local ADMIN = 1
 local NO_ARGS = {}
 
 ---@type table<string, string[]> The keys that lead from the globals to a function, by its name.
@@ -68,6 +70,24 @@ local function apply(func, object, args)
     return func(unpack(args))
 end
 
+---@type table<table, boolean> By stored function.
+local is_bare = setmetatable({}, { __mode = 'k' })
+
+---Whether a stored function is a global one that is listed only for the sake of its privileges,
+---and these change nothing now. To call it through `box.func` would cost as much as a request.
+---@param stored table
+---@return boolean
+local function is_only_registered(stored)
+    if box.session.euid() ~= ADMIN then
+        return false
+    elseif is_bare[stored] == nil then
+        local is_global = stored.language == 'LUA' and not (stored.body or stored.takes_raw_args)
+        local row = box.space._func:get(stored.id)
+        is_bare[stored] = is_global and row ~= nil and (row.owner == ADMIN or not stored.setuid)
+    end
+    return is_bare[stored]
+end
+
 ---@param name any
 ---@param args any
 ---@param keeps_tuples any
@@ -81,7 +101,7 @@ local function invoke_generally(name, args, keeps_tuples)
         return false, errors.make("the function's arguments must be an array")
     end
     local stored = type(name) == 'string' and box.func[name]
-    if stored then
+    if stored and not is_only_registered(stored) then
         return finish(keeps_tuples, pcall(stored.call, stored, args))
     end
     local is_found, func, object = pcall(find_function, tostring(name))
@@ -92,13 +112,16 @@ local function invoke_generally(name, args, keeps_tuples)
     return finish(keeps_tuples, pcall(apply, func, object, args))
 end
 
----The function that a known path leads to now, unless a stored or exported one has the name.
+---The function that a known path leads to now, unless another, stored or exported, has the name.
 ---@param name any
 ---@return function?
 local function follow_path(name)
     local path, target = paths[name], globals
-    if not path or box.func[name] or exported[name] then
+    local stored = path and box.func[name]
+    if not path or exported[name] or stored and not is_only_registered(stored) then
         return nil
+    elseif stored then
+        state.registered_call = coroutine.running()
     end
     for i = 1, #path do
         target = type(target) == 'table' and rawget(target, path[i])
@@ -123,6 +146,8 @@ return function(name, args, keeps_tuples)
         return finish(keeps_tuples, pcall(func, args[1], args[2], args[3]))
     elseif count == 0 then
         return finish(keeps_tuples, pcall(func))
+    elseif count then
+        return finish(keeps_tuples, pcall(apply, func, nil, args))
     end
     return invoke_generally(name, args, keeps_tuples)
 end

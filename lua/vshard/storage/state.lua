@@ -19,6 +19,7 @@ local host = require('vshard.host')
 ---@field is_draining boolean Somebody waits for the writes under way to end.
 ---@field is_being_promoted? boolean `cfg` is making it writable, and it has yet to take over.
 ---@field epoch integer Grows at each change of role.
+---@field registered_call? thread That of the last routed call to a function listed in `_func`.
 ---@field role_changed vshard.Cond
 local state = require('vshard.reload').keep('storage.state', {
     is_configured = false,

@@ -15,7 +15,7 @@ use crate::protocol::error::Error;
 use crate::protocol::time::Seconds;
 use crate::protocol::wait::Finally;
 use crate::router::batch::{Answer, Batch, Counts, Position, Routed, call_many};
-use crate::router::{Failed, Mode};
+use crate::router::{Failed, Mode, Peer};
 
 struct LuaBatch {
     cluster: LuaCluster,
@@ -56,6 +56,10 @@ impl Batch<LuaLink> for LuaBatch {
 
     fn discover(&self) {
         self.call("discover", ())
+    }
+
+    fn is_taken_by(&self, peer: &Peer<LuaLink>) -> bool {
+        self.call("is_taken_by", peer.link.table())
     }
 
     async fn send(

@@ -193,12 +193,9 @@ t.test('crud loses no row that it wrote while a new replicaset filled up', funct
         writer.fiber = require('fiber').new(function()
             repeat
                 id = id + 1
-                -- crud does not wait for a bucket that is moving, so a write may be refused.
-                if
-                    require('crud').insert('people', { id, box.NULL, 'late', 1 }, { timeout = 30 })
-                then
-                    table.insert(writer.written, id)
-                end
+                local row = { id, box.NULL, 'late', 1 }
+                assert(require('crud').insert('people', row, { timeout = 30 }))
+                table.insert(writer.written, id)
                 require('fiber').sleep(0.002)
             until writer.stop
         end)
@@ -236,22 +233,21 @@ t.test('crud loses no row that it wrote while a new replicaset filled up', funct
     end
 end)
 
--- crud repeats a refused write at the refusal's destination, and checks no bucket on a storage
--- that has not seen one arrive.
+-- crud itself checks no bucket on a storage that has not seen one arrive.
 t.test('crud writes no row to a destination that has yet to hear of its bucket', function()
     local pair = start({ rebalancer_mode = 'off' })
-    local function insert(id)
-        local options = { bucket_id = 1, timeout = 30 }
+    local function insert(id, timeout)
+        local options = { bucket_id = 1, timeout = timeout }
         return pair.router:call('crud.insert', 'people', { id, box.NULL, 'Ada', 36 }, options)
     end
-    t.ok(insert(1))
+    t.ok(insert(1, 30))
     transfers.trap(pair.a2, 1, 'sending', 'before')
     local sending = probe.background(function()
         transfers.must_send(pair.a1, 1, pair.b)
     end)
     transfers.wait_trapped(pair.a2)
     t.eq(pair.b1:call('_crud.rebalance_safe_mode_status'), false)
-    local inserted, err = insert(2)
+    local inserted, err = insert(2, 0.5)
     pair.a2:thaw()
     sending()
     t.eq(rows_on(pair.b1), inserted and 2 or 1, 'the rows that were acknowledged')

@@ -104,7 +104,7 @@ t.test('buckets that no replicaset has are an alert that names them', function()
     wait_finding(cluster.router, 'LOST_BUCKETS', false)
 end)
 
-t.test('a router whose bucket_count is too small or too large refuses writes', function()
+t.test('a router whose bucket_count is too small or too large refuses calls', function()
     for _, count in ipairs({ 200, 400 }) do
         local router = miscounting_router(three_hundred(), count)
         local text = probe.wait_alert(router, 'INVALID_CFG')
@@ -114,7 +114,8 @@ t.test('a router whose bucket_count is too small or too large refuses writes', f
         t.contains(probe.write_error(router, 1).message, 'bucket_count')
         local _, err = probe.call(router, 'map_callrw', 'app.whoami', {}, probe.PATIENT)
         t.contains(err.message, 'bucket_count')
-        t.ok(probe.call(router, 'callro', 1, 'app.whoami', {}, probe.PATIENT))
+        _, err = probe.call(router, 'callro', 1, 'app.whoami', {}, probe.PATIENT)
+        t.contains(err.message, 'bucket_count')
     end
 end)
 

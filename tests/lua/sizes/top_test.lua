@@ -101,7 +101,7 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
         end)
     end)
 
-    t.test(engine .. ": crud's writes count, and its reads where it takes references", function()
+    t.test(engine .. ": each of crud's writes and reads counts once", function()
         t.needs('CRUD_LUA_PATH')
         local cluster = Cluster.start({ replicasets = { 1, 1 }, engine = engine })
         Cluster.each(cluster.storages, function(node)
@@ -116,15 +116,16 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
             local crud = require('crud')
             assert(crud.replace('kv', { 1, 7, 'x' }, { bucket_id = 7, timeout = 30 }))
             assert(crud.get('kv', 2, { bucket_id = 22, timeout = 30 }))
+            for _ = 1, 3 do
+                assert(vshard.router.callro(23, 'app.whoami', {}, { timeout = 30 }))
+            end
         end)
         hottest(cluster, 'writes', 7)
-        if engine == 'memtx' then
-            t.eq(top(cluster, { by = 'reads', timeout = 2 })[1].reads, 0)
-            Cluster.each(cluster.storages, function(node)
-                node:call('_crud.rebalance_safe_mode_enable')
-            end)
-        end
-        hottest(cluster, 'reads', 22)
+        t.wait('a third as many reads through crud', function()
+            local first, second = unpack(top(cluster, { by = 'reads', timeout = 2 }))
+            t.eq({ first.id, second.id }, { 23, 22 })
+            return first.reads > 2.5 * second.reads
+        end)
     end)
 end
 

@@ -141,3 +141,21 @@ t.test('a name means what it means over the network: stored, then exported, then
     node:call('box.schema.func.create', 'app.whoami', { body = "function() return 'stored' end" })
     both_give('stored')
 end)
+
+t.test('a registered function runs as its owner if it is setuid, and else as the caller', function()
+    local node = Cluster.start({ replicasets = { 1 } }).a1
+    node:exec(function()
+        box.schema.user.create('owner')
+        box.schema.user.grant('owner', 'super')
+        for name, setuid in pairs({ as_owner = true, as_caller = false }) do
+            app[name] = function(...)
+                return box.session.effective_user(), select('#', ...)
+            end
+            box.session.su('owner', box.schema.func.create, 'app.' .. name, { setuid = setuid })
+        end
+    end)
+    for _ = 1, 2 do
+        t.eq(call(node, 1, 'read', 'app.as_owner', { 1, 2, 3, 4, 5 }), { true, 'owner', 5 })
+        t.eq(call(node, 1, 'read', 'app.as_caller', { 1, 2, 3, 4, 5 }), { true, 'admin', 5 })
+    end
+end)

@@ -8,7 +8,7 @@ local transfers = require('harness.transfers')
 
 local SWITCHOVERS = tonumber(os.getenv('SWITCHOVERS')) or 30
 local HAS_CRUD = (os.getenv('CRUD_LUA_PATH') or '') ~= ''
--- crud tries a call only twice, so a bucket that moves can fail it with no switchover at all.
+-- A direct call follows no bucket, so one that moves can fail it with no switchover at all.
 local PINNED = { 1, 30 }
 
 local function prepare_storages(cluster)

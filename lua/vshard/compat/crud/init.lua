@@ -2,9 +2,13 @@
 -- as a call of `ENTRY` with the arguments `{user, function, ...}`. Here a request is given to the
 -- handler of its function. A crud of another version, and any other request, is left alone.
 
+local batch = require('vshard.compat.crud.batch')
+local by_key = require('vshard.compat.crud.by_key')
+local wire = require('vshard.compat.crud.wire')
+
 local crud = {}
 
-crud.ENTRY = '_crud.call_on_storage'
+crud.ENTRY = wire.ENTRY
 
 ---Answers for one method of a replicaset object, even of one that is outdated. `bucket` is present
 ---if crud chose the replicaset by that bucket. `direct` makes the call as if there were no hook.
@@ -16,10 +20,24 @@ crud.ENTRY = '_crud.call_on_storage'
 ---| fun(replicaset: vshard.Replicaset, object: nil, func: string, args: any, opts: any): any, any
 
 ---@type table<string, vshard.CrudHandler> By crud's function.
-local HANDLERS = {}
+local HANDLERS = {
+    ['_crud.get_on_storage'] = by_key.read_row,
+    ['_crud.locate_on_storage'] = by_key.read_row,
+    ['_crud.insert_on_storage'] = by_key.write_row,
+    ['_crud.replace_on_storage'] = by_key.write_row,
+    ['_crud.update_on_storage'] = by_key.write_row,
+    ['_crud.upsert_on_storage'] = by_key.write_row,
+    ['_crud.delete_on_storage'] = by_key.write_row,
+    ['_crud.insert_many_on_storage'] = batch,
+    ['_crud.replace_many_on_storage'] = batch,
+    ['_crud.upsert_many_on_storage'] = batch,
+}
 
 ---@type table<string, vshard.CrudHandler> These come first for a request that has a bucket.
-local HANDLERS_BY_KEY = {}
+local HANDLERS_BY_KEY = {
+    ['_crud.select_on_storage'] = by_key.select,
+    ['_crud.count_on_storage'] = by_key.count,
+}
 
 ---The version of the crud that this process has loaded, if it has.
 ---@return string?
@@ -48,6 +66,16 @@ local last_route = require('vshard.reload').keep('compat.crud.last_route', { lis
 ---@param bucket integer
 function crud.note_route(bucket)
     last_route.bucket, last_route.thread, last_route.listings = bucket, coroutine.running(), 0
+end
+
+---crud shows only the field `err` of an error from `route`.
+---@param err any
+---@return any
+function crud.explained(err)
+    if crud.is_recognised() then
+        err.err = err.message
+    end
+    return err
 end
 
 function crud.note_routeall()

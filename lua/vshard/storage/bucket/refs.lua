@@ -84,8 +84,11 @@ function refs.take(id, is_write)
     end
     local counts = is_write and buckets.writes or buckets.reads
     counts[id] = (counts[id] or 0) + 1
-    local tally = is_write and traffic.writes or traffic.reads
-    tally[id] = (tally[id] or 0) + 1
+    -- crud takes a reference of its own inside a routed call, which has been counted.
+    if counts[id] == 1 or state.registered_call ~= (coroutine.running() or false) then
+        local tally = is_write and traffic.writes or traffic.reads
+        tally[id] = (tally[id] or 0) + 1
+    end
     return true
 end
 

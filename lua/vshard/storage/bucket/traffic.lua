@@ -1,5 +1,5 @@
 -- Recent reads and writes by bucket, for `top_buckets`. Every reference to a bucket counts as
--- one. Writes that take none, as crud's on memtx, are watched for only while somebody asks.
+-- one. Writes that take none, as direct calls do, are watched for only while somebody asks.
 
 local Service = require('vshard.service')
 local buckets = require('vshard.storage.bucket.records')

@@ -23,6 +23,7 @@ end
 ---@type table<string, function>
 local commands = {
     call_many = require('vshard.storage.call.many'),
+    call_on_rows = require('vshard.storage.call.rows'),
     report = report,
     role_wait = role.await_change,
     session_call = require('vshard.storage.call.session'),

@@ -73,6 +73,7 @@ function info.brief(answer, opts)
         extended.highest_bucket = highest and highest[1]
         -- Routers of release 0.2 read this before they send sessions and batches.
         extended.has_reads = true
+        extended.has_row_calls = true
     end
     return answer
 end
