@@ -8,6 +8,8 @@ use super::{Request, Statement};
 struct Announced {
     space: u32,
     is_delete: bool,
+    /// It may have statements besides its own, as from triggers.
+    has_side_effects: bool,
     /// The rows that it puts or the keys that it deletes, one after another.
     bytes: Vec<u8>,
     /// Once it has ended: if it was logged at all, it was by this position.
@@ -41,8 +43,17 @@ pub struct OwnWrites {
 
 impl OwnWrites {
     /// `ticket` is a number that the caller never uses again, and `bytes` is not empty.
-    pub fn announce(&mut self, ticket: u64, space: u32, is_delete: bool, bytes: Vec<u8>) {
-        self.announced.insert(ticket, Announced { space, is_delete, bytes, end: None });
+    pub fn announce(
+        &mut self,
+        ticket: u64,
+        space: u32,
+        is_delete: bool,
+        has_triggers: bool,
+        bytes: Vec<u8>,
+    ) {
+        let has_side_effects = has_triggers || !is_delete;
+        self.announced
+            .insert(ticket, Announced { space, is_delete, has_side_effects, bytes, end: None });
     }
 
     /// The transaction has been committed or rolled back, and the log is at `position`.
@@ -50,12 +61,15 @@ impl OwnWrites {
         self.announced.entry(ticket).and_modify(|announced| announced.end = Some(position));
     }
 
-    /// If the transaction is ours, the statements that were not announced: triggers made those.
-    pub fn recognise<'a>(&mut self, statements: &[Statement<'a>]) -> Option<Vec<Statement<'a>>> {
+    /// If the transaction is ours, the statements that were not announced, and whether triggers
+    /// made those. If none could have, it is the application's and only looks like ours.
+    pub fn recognise<'a>(
+        &mut self,
+        statements: &[Statement<'a>],
+    ) -> Option<(Vec<Statement<'a>>, bool)> {
         let mut announced = self.announced.iter();
         let (ticket, others) = announced.find_map(|(t, a)| Some((*t, a.others(statements)?)))?;
-        self.announced.remove(&ticket);
-        Some(others)
+        Some((others, self.announced.remove(&ticket)?.has_side_effects))
     }
 
     /// Forgets those that the log would have had by now, lest one hide an application's write.
@@ -76,16 +90,16 @@ mod tests {
     fn a_transaction_is_ours_once_and_only_with_all_its_statements() {
         let (mut own, keys) = (OwnWrites::default(), [[0x91, 1], [0x91, 2], [0x91, 3]]);
         let statements = [delete(&keys[0]), delete(&keys[1]), delete(&keys[2])];
-        own.announce(1, 512, true, [keys[0], keys[2]].concat());
+        own.announce(1, 512, true, true, [keys[0], keys[2]].concat());
         assert_eq!(own.recognise(&statements[..2]), None);
-        assert_eq!(own.recognise(&statements), Some(vec![statements[1]]));
+        assert_eq!(own.recognise(&statements), Some((vec![statements[1]], true)));
         assert_eq!(own.recognise(&statements), None);
     }
 
     #[test]
     fn one_that_was_never_logged_hides_no_later_write() {
         let mut own = OwnWrites::default();
-        own.announce(1, 512, true, vec![0x91, 1]);
+        own.announce(1, 512, true, true, vec![0x91, 1]);
         own.end(1, 10);
         own.pass(10);
         assert_eq!(own.recognise(&[delete(&[0x91, 1])]), None);

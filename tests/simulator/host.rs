@@ -110,6 +110,18 @@ impl RowReader for Process {
         0
     }
 
+    async fn match_deleted(
+        &self,
+        space: &str,
+        keys: &Rows,
+        rows: &Rows,
+    ) -> Result<Vec<(usize, usize)>> {
+        let erased = self.keys_of(space, rows)?;
+        let row_of = |key: &[u8]| erased.iter().position(|other| other == key);
+        let keys = vshard::iproto::scan::values(keys).enumerate();
+        Ok(keys.filter_map(|(position, key)| Some((position, row_of(key)?))).collect())
+    }
+
     fn keys_of(&self, _: &str, rows: &Rows) -> Result<Vec<Key>> {
         Ok(decode(rows).map(|row: Row| encode(&[[row.key]]).into_vec()).collect())
     }

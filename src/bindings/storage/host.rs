@@ -157,6 +157,17 @@ impl RowReader for LuaHost {
         read().map_err(|error| Error::plain(error.to_string()))
     }
 
+    async fn match_deleted(
+        &self,
+        space: &str,
+        keys: &Rows,
+        rows: &Rows,
+    ) -> Result<Vec<(usize, usize)>> {
+        let arguments = (space.to_owned(), self.bytes(keys), self.bytes(rows));
+        let pairs: Vec<[usize; 2]> = self.effect("match_deleted", arguments).await?;
+        Ok(pairs.into_iter().map(|[key, row]| (key - 1, row - 1)).collect())
+    }
+
     fn takes_single_rows(&self) -> bool {
         self.0.call("takes_single_rows", ())
     }

@@ -151,7 +151,9 @@ impl Log {
         let own_writes = self.own_writes.as_deref();
         let result = self.reader.read(&clock(functions)?, |statements| {
             match own_writes.and_then(|own| own.borrow_mut().recognise(statements)) {
-                Some(others) => others.into_iter().for_each(|other| entries.add(other, true)),
+                Some((others, of_triggers)) => {
+                    others.into_iter().for_each(|other| entries.add(other, of_triggers))
+                }
                 None => statements.iter().for_each(|statement| entries.add(*statement, false)),
             }
         });
@@ -178,10 +180,10 @@ pub fn export(exports: &Exports) -> mlua::Result<()> {
     exports.table.set("LATE_WRITE_BYTES", crate::limits::LATE_WRITE_BYTES)?;
     exports.function(
         "announce_write",
-        |_, (space, is_delete, bytes): (u32, bool, LuaString)| {
+        |_, (space, is_delete, has_triggers, bytes): (u32, bool, bool, LuaString)| {
             Ok(with_own_writes(|own| {
                 let ticket = tasks::new_id();
-                own.announce(ticket, space, is_delete, bytes.as_bytes().to_vec());
+                own.announce(ticket, space, is_delete, has_triggers, bytes.as_bytes().to_vec());
                 ticket
             }))
         },

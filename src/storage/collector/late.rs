@@ -43,11 +43,15 @@ struct Watch<H: RecordStore + RowWriter + Scales + WriteLog> {
     saved: BTreeMap<(Index, Key), BucketId>,
 }
 
-/// Keys that were written here and that have no row in these buckets. Most are other buckets'.
-/// One that the owner has in one of these was deleted late.
-struct Absent {
-    ids: BTreeSet<BucketId>,
-    keys: BTreeMap<Index, Vec<Key>>,
+/// Keys that were written here after the cuts of some buckets, and that have no row in those. Most
+/// are other buckets'. One that the owner has in one of those was deleted late.
+type Absent = BTreeMap<Index, Vec<Key>>;
+
+/// What `save_whole` has found.
+pub struct Saved {
+    /// Those that have rows.
+    pub buckets: BTreeSet<BucketId>,
+    mirror: Mirror,
 }
 
 pub struct LateWrites<H: RecordStore + RowWriter + Scales + WriteLog> {
@@ -58,7 +62,8 @@ pub struct LateWrites<H: RecordStore + RowWriter + Scales + WriteLog> {
     never_owned: RefCell<BTreeSet<BucketId>>,
     /// What the collector has deleted since the last look at the log.
     erased: RefCell<Vec<Chunk>>,
-    absent: RefCell<BTreeMap<ReplicasetId, Absent>>,
+    /// By the owner and the buckets. A bucket with a later cut may have any of these keys rightly.
+    absent: RefCell<BTreeMap<(ReplicasetId, Vec<BucketId>), Absent>>,
     /// The primary keys of the rows that were found and saved since the owners were last asked.
     present: RefCell<BTreeSet<(Index, Key)>>,
     found_count: Cell<usize>,
@@ -179,7 +184,7 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
         }
         self.erased.take();
         self.merge(&watches);
-        let waiting = |absent: &Absent| absent.keys.values().map(Vec::len).sum::<usize>();
+        let waiting = |absent: &Absent| absent.values().map(Vec::len).sum::<usize>();
         if self.absent.borrow().values().map(waiting).sum::<usize>() >= KEYS_TO_ASK {
             self.ask_owners().await?;
         }
@@ -209,10 +214,31 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
             await_visible(&self.host).await?;
         }
         for (watch, changed) in watches.iter().zip(taken) {
-            let gone = self.save_erased(watch, changed).await?;
-            self.find_deleted_since(watch, changed).await?;
-            self.save_present(watch, changed, &gone).await?;
+            // A key cannot be looked up once its index has been dropped or altered.
+            if let Err(error) = self.save_changed(watch, changed).await {
+                self.save_regardless(watch, &self.host.describe(&error)).await?;
+            }
         }
+        Ok(())
+    }
+
+    async fn save_changed(&self, watch: &RefCell<Watch<H>>, changed: &[Rc<Keys>]) -> Result {
+        let gone = self.save_erased(watch, changed).await?;
+        self.find_deleted_since(watch, changed).await?;
+        self.save_present(watch, changed, &gone).await
+    }
+
+    /// Saves all the rows of a watch, and those that have just been deleted.
+    async fn save_regardless(&self, watch: &RefCell<Watch<H>>, cause: &str) -> Result {
+        let ids: Vec<_> = watch.borrow().owners.keys().copied().collect();
+        let format = "all rows of %s buckets are saved, since any may be late: %s";
+        self.host.log(Level::Warn, format, &[&ids.len(), &cause]);
+        let erased = self.erased.borrow().clone().into_iter().filter(|it| ids.contains(&it.bucket));
+        self.save(erased.map(|it| LateRows::changed(&it.space, it.bucket, it.rows)).collect())
+            .await?;
+        let mirror = self.save_whole(&ids).await?.mirror;
+        let mut watch = watch.borrow_mut();
+        (watch.mirror, watch.saved) = (mirror, BTreeMap::new());
         Ok(())
     }
 
@@ -223,17 +249,29 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
         changed: &[Rc<Keys>],
     ) -> Result<BTreeSet<(Index, Key)>> {
         let (mut late, mut gone) = (Vec::new(), BTreeSet::new());
-        for Chunk { space, bucket, rows, .. } in self.erased.borrow().iter() {
-            let (mut watch, index) = (watch.borrow_mut(), Index::primary(space));
-            let lists = changed.iter().filter(|list| list.index == index);
-            let named: BTreeSet<_> = lists.flat_map(|list| &list.keys).collect();
-            let is_plain =
-                named.is_empty() && watch.saved.is_empty() && !watch.mirror.covers(space);
-            if !watch.owners.contains_key(bucket) || is_plain {
-                continue;
+        let is_due = |Chunk { space, bucket, .. }: &&Chunk| {
+            let (watch, is_named) =
+                (watch.borrow(), changed.iter().any(|it| it.index.space == *space));
+            watch.owners.contains_key(bucket)
+                && (is_named || !watch.saved.is_empty() || watch.mirror.covers(space))
+        };
+        let erased: Vec<_> = self.erased.borrow().iter().filter(is_due).cloned().collect();
+        for Chunk { space, bucket, rows, .. } in &erased {
+            let index = Index::primary(space);
+            let lists = changed.iter().filter(|list| list.index == index && !list.is_delete);
+            let named: Vec<_> = lists.flat_map(|list| &list.keys).collect();
+            let mut are_named = BTreeSet::new();
+            if !named.is_empty() {
+                let keys = Rows::from(Vec::from_iter(named.iter().copied().flatten().copied()));
+                for (key, row) in self.host.match_deleted(space, &keys, rows).await? {
+                    gone.insert((index.clone(), named[key].clone()));
+                    are_named.insert(row);
+                }
             }
-            for (key, row) in self.host.keys_of(space, rows)?.into_iter().zip(scan::values(rows)) {
-                let is_late = named.contains(&key) || watch.mirror.differs(space, &key, row);
+            let (mut watch, keys) = (watch.borrow_mut(), self.host.keys_of(space, rows)?);
+            for (position, (key, row)) in keys.into_iter().zip(scan::values(rows)).enumerate() {
+                let is_late =
+                    are_named.contains(&position) || watch.mirror.differs(space, &key, row);
                 watch.mirror.forget(space, [&*key]);
                 watch.saved.remove(&(index.clone(), key.clone()));
                 if is_late {
@@ -309,10 +347,9 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
     fn note_absent(&self, owners: &BTreeMap<BucketId, ReplicasetId>, index: &Index, keys: &[Key]) {
         let mut all = self.absent.borrow_mut();
         for owner in owners.values().filter(|_| !keys.is_empty()).collect::<BTreeSet<_>>() {
-            let empty = || Absent { ids: BTreeSet::new(), keys: BTreeMap::new() };
-            let absent = all.entry(owner.clone()).or_insert_with(empty);
-            absent.ids.extend(owners.iter().filter(|(_, its)| *its == owner).map(|(id, _)| id));
-            absent.keys.entry(index.clone()).or_default().extend_from_slice(keys);
+            let ids = owners.iter().filter(|(_, its)| *its == owner).map(|(&id, _)| id).collect();
+            let absent = all.entry((owner.clone(), ids)).or_default();
+            absent.entry(index.clone()).or_default().extend_from_slice(keys);
         }
     }
 
@@ -324,8 +361,8 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
     /// owner that does not answer holds nothing up.
     pub async fn ask_owners(&self) -> Result {
         let present = self.present.take();
-        for (owner, absent) in self.absent.take() {
-            match self.ask_owner(&owner, absent, &present).await {
+        for ((owner, ids), absent) in self.absent.take() {
+            match self.ask_owner(&owner, &ids, absent, &present).await {
                 Ok(late) => self.save(late).await?,
                 // It does not know the question.
                 Err(e) if e.origin() == Origin::Raised && e.code() == Code::Plain => {}
@@ -341,14 +378,15 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
     async fn ask_owner(
         &self,
         owner: &ReplicasetId,
+        ids: &[BucketId],
         absent: Absent,
         present: &BTreeSet<(Index, Key)>,
     ) -> Result<Vec<LateRows>> {
         let (host, mut late) = (&self.host, Vec::new());
         let link = host.link(owner, None, host.after(OWNER_TIME)).await?;
-        for (index, keys) in absent.keys.into_iter().filter(|_| link.is_ours()) {
+        for (index, keys) in absent.into_iter().filter(|_| link.is_ours()) {
             for keys in keys.chunks(KEYS_TO_ASK) {
-                let (ids, keys) = (absent.ids.iter().copied().collect(), Rows::from(keys.concat()));
+                let (ids, keys) = (ids.to_vec(), Rows::from(keys.concat()));
                 let question = FindRows { index: index.clone(), ids, keys };
                 for found in host.ask(&link, host.after(ANSWER_TIME), question).await? {
                     // A row that has only lost a secondary key has been saved as it is now.
@@ -398,21 +436,23 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
         for (id, (owner, follower)) in followers {
             let format = "all rows of bucket %s are saved: the log does not tell which are late";
             self.host.log(Level::Warn, format, &[&id]);
-            let mirror = self.save_whole(&[id]).await?;
+            let mirror = self.save_whole(&[id]).await?.mirror;
             self.watch(&[id], &owner, follower, mirror);
         }
         Ok(())
     }
 
     /// Saves every row that the buckets have here.
-    pub async fn save_whole(&self, ids: &[BucketId]) -> Result<Mirror> {
-        let (host, mut mirror) = (&self.host, Mirror::new(&self.host));
+    pub async fn save_whole(&self, ids: &[BucketId]) -> Result<Saved> {
+        let host = &self.host;
+        let mut saved = Saved { buckets: BTreeSet::new(), mirror: Mirror::new(host) };
         let mut reader = host.open_rows(ids, None).await?;
         while let Some(Chunk { space, bucket, rows, .. }) = host.read_rows(&mut reader).await? {
-            mirror.note(host, &space, bucket, &rows)?;
+            saved.mirror.note(host, &space, bucket, &rows)?;
+            saved.buckets.insert(bucket);
             self.save(vec![LateRows::changed(&space, bucket, rows)]).await?;
         }
-        Ok(mirror)
+        Ok(saved)
     }
 
     /// For each bucket whose last transfer began in the newest files of the log: the keys written

@@ -84,7 +84,8 @@ pub trait RowReader: Tasks {
     fn takes_single_rows(&self) -> bool;
     /// Reads the named spaces, or all.
     async fn open_rows(&self, ids: &[BucketId], spaces: Option<&[String]>) -> Result<Self::Reader>;
-    /// Like `find_rows`, it may show what is not committed, and then has not yielded since.
+    /// Like `find_rows`, it may show what is not committed, and then has not yielded since. It
+    /// fails if it has missed a row whose deletion is then rolled back.
     async fn read_rows(&self, reader: &mut Self::Reader) -> Result<Option<Chunk>>;
     /// For each of the first few keys, its row if that is in one of the buckets.
     async fn find_rows(
@@ -93,6 +94,14 @@ pub trait RowReader: Tasks {
         ids: &[BucketId],
         keys: &Rows,
     ) -> Result<Vec<Option<Found>>>;
+    /// Which of the primary keys belong to which of the rows, which have been deleted, as pairs of
+    /// positions. One key has many spellings. A key that has a row again is left out.
+    async fn match_deleted(
+        &self,
+        space: &str,
+        keys: &Rows,
+        rows: &Rows,
+    ) -> Result<Vec<(usize, usize)>>;
     /// The primary key of each row.
     fn keys_of(&self, space: &str, rows: &Rows) -> Result<Vec<Key>>;
 }

@@ -306,10 +306,18 @@ impl<H: Host> Intakes<H> {
             intake.schema_mark.set(self.host.schema_mark());
             intake.mirror.replace(Mirror::new(&self.host));
             intake.follower()?.begin_afresh().await?;
-            // Rows that were written here with no record may be replaced, or deleted as garbage.
-            self.late_writes.save_whole(&intake.buckets).await?;
+            // Rows that were written here with no record must not become rows of the bucket.
+            let strays = self.late_writes.save_whole(&intake.buckets).await?;
             let changes = intake.buckets.iter().zip(generations).map(admit).collect();
-            self.records.change_as_own(intake.epoch, &intake.buckets, changes).await
+            self.records.change_as_own(intake.epoch, &intake.buckets, changes).await?;
+            for id in strays.buckets {
+                let (mut eraser, mut is_done) = (self.host.open_eraser(id).await?, false);
+                while !is_done {
+                    self.records.check_untouched(intake.epoch, &intake.buckets)?;
+                    (_, is_done) = self.records.write(self.host.erase_rows(&mut eraser)).await?;
+                }
+            }
+            Ok(())
         })
         .await
     }

@@ -143,3 +143,119 @@ t.test('a row with no record is saved before an arriving one takes its key', fun
     t.eq(cluster.b1:call('app.get', 1e6 + 1), 'row')
     t.eq(late_writes(cluster.b1), { [1e6 + 1] = 'stray' })
 end)
+
+t.test('a row with no record does not become a row of the arriving bucket', function()
+    local cluster = start()
+    cluster.b1:call('app.put', 7, 1, 'stray')
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    t.eq(transfers.wait_one_owner(cluster, 1, 10), 'b')
+    t.eq(late_writes(cluster.b1), { [7] = 'stray' })
+end)
+
+t.test('a write to a bucket that leaves later is not late', function()
+    local cluster = start()
+    send_and_keep(cluster)
+    cluster.a1:call('vshard.storage.garbage_collector_wakeup')
+    cluster.a1:call('app.put', 8, 2, 'in time')
+    t.ok(cluster.a1:call('vshard.storage.bucket_refro', 2))
+    transfers.must_send(cluster.a1, 2, cluster.b)
+    cluster.a1:exec(function()
+        app.put(9, 3, 'of a bucket that stays')
+        vshard.storage.bucket_unrefro(1)
+        vshard.storage.bucket_unrefro(2)
+    end)
+    t.eq(transfers.wait_one_owner(cluster, 1, 10), 'b')
+    t.eq(transfers.wait_one_owner(cluster, 2, 1), 'b')
+    t.eq(cluster.a1:call('vshard.storage.late_writes'), {})
+end)
+
+t.test('a key of an index that has been dropped does not stop the collector', function()
+    local cluster = start()
+    cluster.a1:exec(function()
+        box.space.kv:create_index('extra', { parts = { { 1, 'unsigned' }, { 2, 'unsigned' } } })
+    end)
+    send_and_keep(cluster)
+    cluster.a1:exec(function()
+        box.space.kv:update(1e6 + 1, { { '=', 3, 'changed' } })
+        box.space.kv.index.extra:delete({ 5, 5 })
+        require('fiber').sleep(0.2)
+        box.space.kv.index.extra:drop()
+        vshard.storage.bucket_unrefro(1)
+    end)
+    t.eq(transfers.wait_one_owner(cluster, 1, 10), 'b')
+    t.eq(late_writes(cluster.a1)[1e6 + 1], 'changed')
+end)
+
+-- Has `write` run once, just before the collector's first transaction on the space.
+local function write_before_erasing(node, write)
+    node:exec(function(code)
+        local host = require('vshard.storage.host')()
+        local erase = host.erase_rows
+        function host.erase_rows(eraser)
+            host.erase_rows = erase
+            loadstring(code)()
+            return erase(eraser)
+        end
+    end, write)
+end
+
+local function create_words(cluster)
+    for _, node in ipairs({ cluster.a1, cluster.b1 }) do
+        node:exec(function()
+            local space = box.schema.space.create('words')
+            space:create_index('pk', { parts = { { 1, 'string', collation = 'unicode_ci' } } })
+            space:create_index('bucket_id', { parts = { 2, 'unsigned' }, unique = false })
+        end)
+    end
+    cluster.a1:exec(function()
+        box.space.words:insert({ 'abc', 1, 'row' })
+    end)
+end
+
+local function late_rows(node)
+    local rows = {}
+    for _, late in ipairs(node:call('vshard.storage.late_writes')) do
+        rows[late.row[1]] = late.row[3] .. (late.is_deleted and ' deleted' or '')
+    end
+    return rows
+end
+
+t.test('a late write is found however it spells its key', function()
+    local cluster = start()
+    create_words(cluster)
+    write_before_erasing(cluster.a1, "box.space.words:update('ABC', { { '=', 3, 'changed' } })")
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    t.eq(transfers.wait_one_owner(cluster, 1, 10), 'b')
+    t.eq(late_rows(cluster.a1), { abc = 'changed' })
+end)
+
+t.test("a job's transaction is not taken for the collector's", function()
+    local cluster = start()
+    create_words(cluster)
+    write_before_erasing(
+        cluster.a1,
+        [[box.atomic(function()
+            box.space.words:delete('abc')
+            box.space.words:insert({ 'abc', 1, 'again' })
+            box.space.kv:update(1e6 + 1, { { '=', 3, 'changed' } })
+        end)]]
+    )
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    t.eq(transfers.wait_one_owner(cluster, 1, 10), 'b')
+    t.eq(late_rows(cluster.a1), { abc = 'again', [1e6 + 1] = 'changed' })
+end)
+
+t.test('a read that finds nothing is followed by a wait for the commits', function()
+    local cluster = start({ rows = 1 })
+    local err = cluster.a1:exec(function()
+        -- A log that refuses one write cannot be had on demand, so the wait fails in its place.
+        local reader = require('vshard.storage.bucket.rows').open({ 2 })
+        return select(
+            2,
+            pcall(reader.next, reader, function()
+                error('rolled back', 0)
+            end)
+        )
+    end)
+    t.eq(err, 'rolled back')
+end)

@@ -280,7 +280,7 @@ return {
     },
     {
         name = 'The collector overlooks a write just before its deletion',
-        { LATE, 'let is_late = <<named.contains(&key)>>', 'false' },
+        { LATE, 'let is_late = <<are_named.contains(&position)>>', 'false' },
     },
 
     -- Reads and map-reduce.

@@ -1,5 +1,6 @@
 -- `Host` on the sharded spaces.
 
+local await_commits = require('vshard.storage.host.log').await_commits
 local breathe = require('vshard.storage.bucket.breathe')
 local keys = require('vshard.storage.bucket.rows.keys')
 local late_writes = require('vshard.storage.bucket.late_writes')
@@ -46,7 +47,7 @@ end
 ---@param reader vshard.RowReader
 ---@return vshard.Chunk?
 function functions.read_rows(reader)
-    return reader:next()
+    return reader:next(await_commits)
 end
 
 ---@param index { space: string, name: string? }
@@ -56,6 +57,14 @@ end
 function functions.find_rows(index, ids, bytes)
     breathe(scan.CHUNK_ROWS)
     return keys.find(schema.space(index.space), index.name, ids, bytes, scan.CHUNK_BYTES)
+end
+
+---@param space string
+---@param bytes string
+---@param deleted string
+---@return [integer, integer][]
+function functions.match_deleted(space, bytes, deleted)
+    return keys.match_deleted(schema.space(space), bytes, deleted)
 end
 
 ---@param eraser vshard.Eraser

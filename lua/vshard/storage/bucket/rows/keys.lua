@@ -65,6 +65,48 @@ function keys.find(space, index_name, ids, bytes, enough)
     return found
 end
 
+---@param rows string
+---@param definition any
+---@return { tuple: any, position: integer }[]
+local function sorted(rows, definition)
+    local list, offset = {}, 0
+    while offset < #rows do
+        local tuple
+        offset, tuple = scan.must(native.rows.tuple(rows, offset))
+        list[#list + 1] = { tuple = tuple, position = #list + 1 }
+    end
+    table.sort(list, function(a, b)
+        return definition:compare(a.tuple, b.tuple) < 0
+    end)
+    return list
+end
+
+---Which primary keys belong to which deleted rows. A write names its key as its caller spelled it:
+---in another case under a collation, or as a wider integer. So only the index can compare the two.
+---@param space any
+---@param bytes string The keys.
+---@param rows string
+---@return [integer, integer][] pairs The positions of a key and of its row.
+function keys.match_deleted(space, bytes, rows)
+    local definition, deleted = key_def.new(space.index[0].parts), nil
+    local matches, offset, position = {}, 0, 0
+    while offset < #bytes do
+        local _, key = scan.must(native.rows.tuple(bytes, offset))
+        local tuple
+        offset, tuple = scan.must(native.rows.get(space.id, 0, bytes, offset))
+        position = position + 1
+        deleted = deleted or not tuple and sorted(rows, definition) or nil
+        local low, high = 1, deleted and not tuple and #deleted or 0
+        while deleted and low <= high do
+            local middle = math.floor((low + high) / 2)
+            local order = definition:compare_with_key(deleted[middle].tuple, key)
+            matches[#matches + 1] = order == 0 and { position, deleted[middle].position } or nil
+            low, high = order <= 0 and middle + 1 or low, order >= 0 and middle - 1 or high
+        end
+    end
+    return matches
+end
+
 ---@param found vshard.Found[]
 ---@return string rows One after another.
 function keys.rows_of(found)

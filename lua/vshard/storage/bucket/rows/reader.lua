@@ -8,6 +8,9 @@ local native = require('vshard.native').rows
 local scan = require('vshard.storage.bucket.rows.scan')
 local shard_index = require('vshard.storage.bucket.rows.shard_index')
 
+-- So many reads that find nothing share one wait for the commits.
+local MOST_EMPTY_READS = 200
+
 ---@class vshard.Chunk
 ---@field space string
 ---@field bucket integer
@@ -67,12 +70,15 @@ end
 ---@private
 ---@param group vshard.SpaceGroup
 ---@param ids integer[]
+---@param await_commits fun()
 ---@return vshard.ChunkSource
-function Reader:hold(group, ids)
+function Reader:hold(group, ids, await_commits)
     local held = {}
     for _, space in ipairs(group) do
         for _, id in ipairs(ids) do
-            for _, tuple in ipairs(scan.tuples(space, id)) do
+            local tuples = scan.tuples(space, id)
+            await_commits()
+            for _, tuple in ipairs(tuples) do
                 held[#held + 1] = { space = space, bucket = id, tuple = tuple }
                 breathe()
             end
@@ -105,24 +111,37 @@ function Reader:end_part()
 end
 
 ---May yield.
+---@param await_commits? fun() Memtx hides a row as soon as its deletion begins, and a failed write
+---brings it back unlogged. So this is called after a read that found nothing, before any yield.
 ---@return vshard.Chunk? chunk Nil at the end.
-function Reader:next()
+function Reader:next(await_commits)
+    local empty_reads = 0
+    await_commits = await_commits or function() end
     while true do
         local part = self.parts[self.position]
+        local group = part and part.group
+        local is_held = group
+            and (group.is_circular or not scan.can_pause(shard_index.get(group[1])))
+        local is_instant = group and not is_held and group[1].engine == 'memtx'
+        if empty_reads >= (is_instant and MOST_EMPTY_READS or 1) then
+            empty_reads = 0
+            await_commits()
+        end
         if self.is_closed then
             error('the reader of rows is closed', 0)
         elseif not part then
             return nil
         end
-        local group = part.group
         if not self.source then
-            local is_held = group.is_circular or not scan.can_pause(shard_index.get(group[1]))
-            self.source = is_held and self:hold(group, part.ids)
+            self.source = is_held and self:hold(group, part.ids, await_commits)
                 or self:stream(group[1], part.ids[1])
         end
         -- Before the read, since the caller may yet have to prove that its rows are committed.
-        breathe(scan.CHUNK_ROWS)
+        if empty_reads == 0 then
+            breathe(scan.CHUNK_ROWS)
+        end
         local space, bucket, count, bytes = self.source()
+        empty_reads = empty_reads + (is_instant and count == 0 and 1 or 0)
         if space and bucket and count and bytes then
             scan.pay_for(bytes)
             return {

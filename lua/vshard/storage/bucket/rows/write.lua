@@ -49,7 +49,9 @@ function write.transact(event, space, id, job)
         write.on_bucket_event:run(event, id, { spaces = { space.name } })
         local count, bytes = job()
         if is_own and count > 0 then
-            ticket = native.announce_write(space.id, event == consts.BUCKET_EVENT.GC, bytes)
+            local has_triggers = schema.has_triggers(space) or write.on_bucket_event()[1] ~= nil
+            local is_delete = event == consts.BUCKET_EVENT.GC
+            ticket = native.announce_write(space.id, is_delete, has_triggers, bytes)
         end
         return count
     end)
