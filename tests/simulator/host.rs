@@ -89,7 +89,12 @@ impl RowReader for Process {
     }
 
     async fn read_rows(&self, reader: &mut Reader) -> Result<Option<Chunk>> {
-        self.deliver(()).await.map(|()| self.next_chunk(reader))
+        self.deliver(()).await?;
+        let chunk = self.next_chunk(reader);
+        if chunk.is_none() {
+            self.await_open_transactions().await?;
+        }
+        Ok(chunk)
     }
 
     async fn find_rows(

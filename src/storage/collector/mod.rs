@@ -7,7 +7,7 @@
 pub mod late;
 
 use std::cell::{LazyCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -47,6 +47,9 @@ pub struct Collector<H: Host> {
     /// Garbage with no rows. Without authority, that holds only while `foreign_changes` stays as
     /// noted.
     emptied: RefCell<BTreeMap<BucketId, Option<u64>>>,
+    /// Garbage that had rows again after it was emptied. That is mended once, lest a job that keeps
+    /// adding rows keep the record for ever.
+    refilled: RefCell<BTreeSet<BucketId>>,
 }
 
 impl<H: Host> Collector<H> {
@@ -69,11 +72,13 @@ impl<H: Host> Collector<H> {
             inquiry: inquiry.clone(),
             service: Service::new("gc"),
             emptied: RefCell::default(),
+            refilled: RefCell::default(),
         })
     }
 
     pub fn note_change(&self, id: BucketId) {
         self.emptied.borrow_mut().remove(&id);
+        self.refilled.borrow_mut().remove(&id);
     }
 
     pub fn forget(&self) {
@@ -160,6 +165,7 @@ impl<H: Host> Collector<H> {
         {
             return Some(self.host.describe(&error));
         }
+        let mut done = Vec::new();
         for id in ids {
             let check = || {
                 self.role.check_may_settle(epoch)?;
@@ -173,14 +179,38 @@ impl<H: Host> Collector<H> {
             let mark = (!self.role.is_caught_up()).then(|| self.host.foreign_changes());
             match self.erase(id, pacer, true, check).await.and_then(|()| check()) {
                 Ok(()) => {
-                    self.late_writes.release(id);
+                    done.push(id);
                     self.emptied.borrow_mut().insert(id, mark);
                 }
                 Err(error) => _ = problem.get_or_insert_with(|| self.host.describe(&error)),
             }
             self.context.unblocked.announce();
         }
-        problem.or(self.late_writes.ask_owners().await.err().map(|e| self.host.describe(&e)))
+        let refilled = self.find_refilled(&done).await;
+        for id in done {
+            match &refilled {
+                Ok(ids) if !ids.contains(&id) || !self.refilled.borrow_mut().insert(id) => {
+                    self.late_writes.release(id);
+                }
+                _ => _ = self.emptied.borrow_mut().remove(&id),
+            }
+        }
+        let asked = self.late_writes.ask_owners().await;
+        problem.or(refilled.and(asked).err().map(|e| self.host.describe(&e)))
+    }
+
+    /// The eraser misses a row that a job is deleting, and that deletion may then be rolled back.
+    async fn find_refilled(&self, ids: &[BucketId]) -> Result<BTreeSet<BucketId>> {
+        let mut found = BTreeSet::new();
+        let spaces = self.host.spaces().into_iter().filter(|space| !space.hides_writes);
+        let names: Vec<_> = spaces.map(|space| space.name).collect();
+        if !ids.is_empty() && !names.is_empty() {
+            let mut reader = self.host.open_rows(ids, Some(&names)).await?;
+            while let Some(chunk) = self.host.read_rows(&mut reader).await? {
+                found.insert(chunk.bucket);
+            }
+        }
+        Ok(found)
     }
 
     async fn save_late_writes(&self, ids: &[BucketId]) -> Result {

@@ -301,13 +301,15 @@ impl<H: Host> Intakes<H> {
                     reason: "each bucket needs a generation".into(),
                 });
             }
-            intake.advance(IntakeStep::Reserved, IntakeStep::Open)?;
+            intake.advance(IntakeStep::Reserved, IntakeStep::Reserved)?;
             let admit = |(&id, &generation)| admission(id, Some(&intake.source), generation);
             intake.schema_mark.set(self.host.schema_mark());
             intake.mirror.replace(Mirror::new(&self.host));
             intake.follower()?.begin_afresh().await?;
             // Rows that were written here with no record must not become rows of the bucket.
             let strays = self.late_writes.save_whole(&intake.buckets).await?;
+            // Only now, so that they count against the limit until they have their records.
+            intake.advance(IntakeStep::Reserved, IntakeStep::Open)?;
             let changes = intake.buckets.iter().zip(generations).map(admit).collect();
             self.records.change_as_own(intake.epoch, &intake.buckets, changes).await?;
             for id in strays.buckets {
