@@ -206,19 +206,19 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
                 return app.run.ended, app.run.failures
             end, allowed)
         end
-        -- Batches run without a pause for as long as the step does, and at least so many.
+        -- Batches run without a pause for as long as the step does, and then up to that total.
         local function under_load(least, step)
-            local before = progress(1e9)
+            progress(1e9)
             step()
             t.wait('the batches', function()
-                return progress() >= before + least
+                return progress(least) >= least
             end, 60)
         end
         router:exec(start_batches)
         for move = 1, moves do
             local bucket, is_back = (move - 1) % 15 + 1, math.floor((move - 1) / 15) % 2 == 1
             local from, to = is_back and pair.b or pair.a, is_back and pair.a or pair.b
-            under_load(50, function()
+            under_load(move * 50, function()
                 transfers.must_send(transfers.master(from), bucket, to)
                 t.eq(transfers.holding(transfers.master(to), bucket)[1], 'active')
                 if move % 10 == 5 then
@@ -247,6 +247,9 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
         for _, replicaset in ipairs(pair.replicasets) do
             local count, ids_sum = transfers.master(replicaset):exec(function()
                 local here, total = 0, 0
+                if require('fiber').set_max_slice then
+                    require('fiber').self():set_max_slice(100)
+                end
                 for _, bucket in ipairs(vshard.storage.buckets_discovery()) do
                     for _, row in box.space.kv.index.bucket_id:pairs(bucket) do
                         assert(row.value == 0, 'a row was written twice')
