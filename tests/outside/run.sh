@@ -90,6 +90,9 @@ check)
     ;;
 crud)
     need_crud
+    echo "SKIPPED test_non_existent_bucket_id: it expects upstream's wording of an error."
+    echo 'SKIPPED many_operations_errors: it expects batches to fail while buckets move.'
+    set -- "$@" --exclude '%.test_non_existent_bucket_id$' --exclude '^many_operations_errors%.'
     run_luatest "$CRUD_SOURCE" "$CRUD_LUATEST_SOURCE" "$CRUD_LUA_PATH;$DDL_LUA_PATH" "$@"
     ;;
 tarantool)

@@ -222,7 +222,7 @@ t.test("a bootstrap that overlaps another's beginning leaves no replicaset out",
     local plan = { { cluster.a.id, 1, 15 }, { cluster.b.id, 16, 15 } }
     t.ok(cluster.a1:call('vshard.storage._call', 'bootstrap_plan', plan))
     t.ok(cluster.b1:call('vshard.storage._call', 'bootstrap_plan', plan))
-    t.ok(cluster.a1:call('vshard.storage._call', 'bootstrap_create', plan, 50000))
+    t.ok(cluster.a1:call('vshard.storage._call', 'bootstrap_create', plan, 50000, 30))
     cluster.a1:exec(function()
         app.go:put(true)
     end)
