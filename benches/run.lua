@@ -25,6 +25,8 @@ local SCENARIOS = {
     'many_keys',
     'crud_get',
     'crud_replace',
+    'crud_select',
+    'crud_count',
     'switchover',
     'pause',
     'crash',

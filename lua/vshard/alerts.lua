@@ -15,6 +15,7 @@ local ADVICE = {
     router = {
         AUTHENTICATION_FAILED = true,
         BACKGROUND_TASK_FAILED = true,
+        CRUD_UNGUARDED = 'Run crud 1.7 and this release of vshard on every instance',
         DOUBLED_BUCKETS = true,
         IDENTITY_MISMATCH = true,
         INVALID_CFG = 'Restart this router with the bucket_count of the storages',

@@ -96,6 +96,9 @@ local KINDS = {
     [1040] = { 'LATE_WRITES', 'saved path unsaved',
         'Code that takes no bucket reference wrote to buckets that had left: '
         .. '{1} rows are saved in {2}, and {3} did not fit' },
+    [1050] = { 'VIEW_IS_LOST', 'reason', 'The scan has lost its view of the buckets: {1}' },
+    [1051] = { 'CRUD_UNGUARDED', 'reason',
+        "While buckets move, crud's scans may miss rows or repeat them: {1}" },
 }
 
 local errors = {}

@@ -51,6 +51,7 @@ errors! {
     BucketInvalidUpdate { bucket_id: BucketId, reason: String },
     BucketIsPinned { bucket_id: BucketId },
     BucketRecvDataError { bucket_id: BucketId, space: String, reason: String },
+    DoubledBuckets { buckets: String },
     InvalidCfg { reason: String },
     MasterNotSynced { replica: InstanceId, replicaset: ReplicasetId },
     MoveToSelf { bucket_id: Option<BucketId>, replicaset: ReplicasetId },
@@ -71,6 +72,7 @@ errors! {
     TransferIsInProgress { bucket_id: BucketId, destination: Option<ReplicasetId> },
     UnknownBuckets { not_discovered_cnt: i64 },
     UnreachableReplica { replica: String, reason: String },
+    ViewIsLost { reason: String },
     WrongBucket { bucket_id: BucketId, reason: String, destination: Option<ReplicasetId> },
     /// Tarantool's own error for a wait that ran out.
     Timeout { reason: Option<String> },

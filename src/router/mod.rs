@@ -10,5 +10,6 @@ mod cluster;
 pub mod map;
 pub mod switchover;
 pub mod token;
+pub mod view;
 
 pub use cluster::{Cluster, Failed, LinkOf, Mode, Peer};

@@ -7,6 +7,7 @@ use crate::bucket::state::Status;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::time::{Instant, seconds};
 use crate::protocol::wait::Wait;
+use crate::protocol::wire::BucketTestGc;
 use crate::storage::Storage;
 use crate::storage::host::{Change, Host};
 use crate::storage::replication::replicas::Pacer;
@@ -58,8 +59,9 @@ impl<H: Host> Storage<H> {
 
     /// Whether a call is reading a sent bucket, here or on a replica that answers in time.
     async fn is_read(&self, id: BucketId, deadline: Instant) -> bool {
-        let elsewhere = self.replicas.read_on_replicas(&[id], deadline).await;
-        elsewhere.is_ok_and(|ids| ids.contains(&id)) || self.host.references(id).reads > 0
+        let question = BucketTestGc { ids: vec![id], urgent: None };
+        let answers = self.replicas.ask_in_use(question, deadline).await.unwrap_or_default();
+        answers.iter().any(|answer| answer.is_read(id)) || self.host.references(id).reads > 0
     }
 
     /// Deletes the rows of a bucket that is garbage or has no record, or by force of any.

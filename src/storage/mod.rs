@@ -24,6 +24,7 @@ pub mod serve;
 pub mod switchover;
 pub mod take_over;
 pub mod transfer;
+pub mod views;
 
 use std::rc::Rc;
 
@@ -64,6 +65,7 @@ use crate::storage::take_over::missing::Missing;
 use crate::storage::transfer::capacity::Capacity;
 use crate::storage::transfer::destination::Intakes;
 use crate::storage::transfer::outgoing::Sender;
+use crate::storage::views::Views;
 
 pub use condition::Condition;
 
@@ -80,6 +82,7 @@ pub struct Storage<H: Host> {
     pub late_writes: Rc<LateWrites<H>>,
     pub recovery: Rc<Recovery<H>>,
     pub restater: Rc<Restater<H>>,
+    pub views: Rc<Views<H>>,
     pub collector: Rc<Collector<H>>,
     pub sessions: Rc<SessionReads<H>>,
     pub turns: Rc<Turns<H>>,
@@ -113,8 +116,9 @@ impl<H: Host> Storage<H> {
         let inquiry = Inquiry::new(&context, &role, &records);
         let recovery = Recovery::new(&context, &role, &records, &replicas, &inquiry);
         let restater = Restater::new(&context, &role, &records, &replicas);
+        let views = Views::new(&context, &role, &records);
         let collector =
-            Collector::new(&context, &role, &records, &replicas, &late_writes, &inquiry);
+            Collector::new(&context, &role, &records, &replicas, &late_writes, &inquiry, &views);
         let sessions = SessionReads::new(&context, &role, &records, &leases);
         let witnesses = Witnesses::new(&context, &leases, &sessions);
         let turns = Turns::new(&context, &role, &records, &collector, &witnesses);
@@ -130,6 +134,7 @@ impl<H: Host> Storage<H> {
             &replicas,
             &journal,
             &late_writes,
+            &collector,
             &turns,
             &capacity,
         );
@@ -168,6 +173,7 @@ impl<H: Host> Storage<H> {
             late_writes,
             recovery,
             restater,
+            views,
             collector,
             sessions,
             turns,
@@ -253,6 +259,7 @@ impl<H: Host> Storage<H> {
         let (was, is) = (old.map(|record| record.status), new.map(|record| record.status));
         self.records.note_statement(id, old, new, is_replicated);
         self.sizes.note_change(id, is);
+        self.views.note_change(id, old, new);
         self.collector.note_change(id);
         self.late_writes.note_change(id, was, is);
         if is_replicated {

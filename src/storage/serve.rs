@@ -49,8 +49,8 @@ serve! { storage, session;
     Info { options } => {
         Ok(storage.switchover.brief(options))
     }
-    BucketTestGc { ids } => {
-        storage.replicas.answer_in_use(ids)
+    BucketTestGc { ids, urgent } => {
+        storage.collector.answer_in_use(ids, urgent.unwrap_or_default())
     }
     BucketTestSend { ids, options } => {
         storage.replicas.answer_settle(&ids, options.timeout).await.map(Some)
@@ -149,6 +149,9 @@ serve! { storage, session;
     }
     SwitchoverOutcome { number } => {
         Ok(storage.promotion.close_offer(number).await)
+    }
+    ListBuckets { needs_master } => {
+        storage.views.list(needs_master).await
     }
     WriterReport { number, is_done } => {
         Ok(storage.writers.note_writer(session, number, is_done))

@@ -26,9 +26,9 @@ pub enum Invariant {
     BatchesKeepOrder,
     /// A call that reads a bucket finds its rows, from its beginning to its end.
     ReadsFindRows,
-    /// A map-reduce call that succeeds has seen each row once.
+    /// A map-reduce call or a scan that succeeds has seen each row once.
     EachRowOnce,
-    /// A session's read sees every write that the session had been told of.
+    /// A session's read, and a scan of the masters, see every write that had been acknowledged.
     NoStaleRead,
     /// A new master takes writes only once it has what the instances within its reach have.
     CatchUpFirst,
@@ -112,6 +112,27 @@ impl World {
             let is_due = fact.call.is_some_and(is_known) && !fact.is_changing && fact.is_certain();
             if is_due && found != expected {
                 let text = format!("host {host} shows {found:?} instead of {expected:?}");
+                self.violate(Invariant::NoStaleRead, text);
+            }
+        }
+    }
+
+    /// A master that was not made one in good order may lack writes, and a read may see a write
+    /// that is then undone.
+    pub fn check_scan_is_fresh(&self, seen: &[Row], began_at: Time) {
+        let ledger = self.ledger.borrow();
+        let mut groups = self.groups.iter();
+        if groups.any(|group| group.has_been_overruled.get() || group.has_been_split.get())
+            || ledger.counts.contains_key("transactions rolled back")
+        {
+            return;
+        }
+        let is_known = |call| ledger.acknowledged.get(&call).is_some_and(|at| *at <= began_at);
+        for (key, fact) in (0..).zip(&ledger.facts) {
+            let is_due = fact.call.is_some_and(is_known) && !fact.is_changing && fact.is_certain();
+            let found = seen.iter().find(|row| row.key == key).copied();
+            if is_due && found != fact.row {
+                let text = format!("a scan shows {found:?} instead of {:?}", fact.row);
                 self.violate(Invariant::NoStaleRead, text);
             }
         }

@@ -30,6 +30,7 @@ mod scenario;
 mod scheduler;
 mod search;
 mod tables;
+mod views;
 mod world;
 
 use std::ops::Range;
@@ -58,6 +59,8 @@ const DEEDS: &[&str] = &[
     "map-reduce reads",
     "reads of changed keys",
     "rows that gave way to a unique value",
+    "scans under a shared view",
+    "scans under a view",
     "searches of the log",
     "session reads",
     "map-reduce calls",

@@ -37,6 +37,7 @@ pub struct Memory {
     /// A router's guess at each bucket's replicaset.
     pub routes: RefCell<BTreeMap<BucketId, usize>>,
     pub sharing: Rc<Sharing<Socket>>,
+    pub view: RefCell<crate::views::View>,
     pub role_state: Cell<RoleState>,
     pub fenced: RefCell<Vec<BucketId>>,
     pub withheld: RefCell<Vec<BucketId>>,
@@ -75,6 +76,7 @@ impl World {
             news: Signal::default(),
             routes: RefCell::default(),
             sharing: Rc::default(),
+            view: RefCell::default(),
             role_state: Cell::default(),
             fenced: RefCell::default(),
             withheld: RefCell::default(),

@@ -148,13 +148,16 @@ impl World {
             let edition = self.newest();
             let r = self.choose(edition.replicasets()).expect("a config has a replicaset");
             let bucket = self.below(edition.config.bucket_count as usize) as BucketId + 1;
-            match (self.below(21), self.process(self.leader(r))) {
+            match (self.below(24), self.process(self.leader(r))) {
                 (0..=1, _) => self.strike(r),
                 (2..=8, Some(master)) if has_manual_moves => {
                     master.start_task(Process::send_by_hand)
                 }
                 (9, _) => self.router().start_task(async |r| r.map_calls(false).await),
                 (10..=11, _) => self.router().start_task(async |r| r.map_calls(true).await),
+                (draw @ 21..=23, _) => {
+                    self.router().start_task(async move |r| _ = r.scan_in_view(draw == 21).await)
+                }
                 (20, _) => self.router().start_task(async |r| _ = r.call_batch().await),
                 (12, _) => self.router().start_task(async move |r| r.call_read(bucket).await),
                 (13..=14, _) => {
@@ -190,6 +193,8 @@ impl World {
             self.violate(invariant, format!("a write to bucket {} fails", position + 1));
         } else if !router.map_call(false, None).await {
             self.violate(invariant, "a map-reduce call fails".into());
+        } else if router.scan_in_view(true).await.is_none() {
+            self.violate(invariant, "a scan fails".into());
         } else if !router.call_batch().await {
             self.violate(invariant, "a call of a batch fails".into());
         }

@@ -2,6 +2,7 @@
 
 local alerts = require('vshard.alerts')
 local consts = require('vshard.consts')
+local crud_alert = require('vshard.compat.crud.alert')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local tasks = require('vshard.tasks')
@@ -144,6 +145,7 @@ function info.router(router, opts)
         { STATUS.RED, 'INVALID_CFG', findings.miscount },
         { STATUS.RED, 'DOUBLED_BUCKETS', findings.doubled },
         { STATUS.RED, 'LOST_BUCKETS', not router.miscount and findings.lost },
+        { STATUS.YELLOW, 'CRUD_UNGUARDED', crud_alert(router) },
         { STATUS.YELLOW, 'BACKGROUND_TASK_FAILED', tasks.recent_crash() },
     }) do
         if check[3] then

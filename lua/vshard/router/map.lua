@@ -1,6 +1,7 @@
 -- `map_callrw` and `map_callro`. The protocol is in src/router/map. This file reads the options,
 -- and sends the user's function under the references that the protocol has taken.
 
+local Scan = require('vshard.router.scan')
 local call = require('vshard.cluster.call')
 local consts = require('vshard.consts')
 local driver = require('vshard.driver')
@@ -210,13 +211,46 @@ local function read_bucket_ids(router, bucket_ids)
     return buckets, not is_list and bucket_ids or nil
 end
 
+---Sets `job.results`, unless it fails or some storage has no views.
+---@param job vshard.MapCall
+---@return any err
+local function run_in_view(job)
+    local router, request = job.router, job.request
+    local scan = Scan.new(router, { prefers_replica = job.prefers_replica }, 'view_map')
+    local args, results = { request.func, args_for(NO_ARGS, request.args) }, {}
+    for id in pairs(router.cluster.replicasets) do
+        scan:add({ replicaset_id = id, args = args, opts = request.opts })
+    end
+    local err = scan:begin(job.deadline)
+    if err or scan.unsupported then
+        job.failed_at = scan.failed_at
+        return err
+    end
+    for _, page in ipairs(scan.pages) do
+        results[page.replicaset_id], err = await_result(page.future, job.deadline)
+        if err then
+            job.failed_at = page.replicaset_id
+            return err
+        end
+    end
+    job.results = results
+end
+
 ---@param job vshard.MapCall
 ---@param bucket_ids any
+---@param is_during_moves boolean
 ---@return any err
-local function run(job, bucket_ids)
+local function run(job, bucket_ids, is_during_moves)
     local router, flaw = job.router, call.flaw(job.request)
     if flaw or router.miscount then
         return flaw or router:refusal()
+    elseif is_during_moves and (job.is_write or not host.is_null(bucket_ids)) then
+        return 'during_moves is only for a map_callro on all buckets'
+    elseif is_during_moves then
+        local err = run_in_view(job)
+        if err or job.results then
+            return err
+        end
     elseif not host.is_null(bucket_ids) then
         job.buckets, job.bucket_args = read_bucket_ids(router, bucket_ids)
     end
@@ -244,7 +278,8 @@ end
 ---@field timeout? number
 ---@field return_raw? boolean
 ---@field bucket_ids? table
----@field prefer_replica? boolean For `map_callro`.
+---@field prefer_replica? boolean For `map_callro`, like the next.
+---@field during_moves? boolean
 
 ---Returns `{[replicaset_id] = {result}}`, or `nil, err` and the replicaset that it came from.
 ---@alias vshard.Mapper
@@ -271,7 +306,7 @@ local function mapper(is_write)
             prefers_replica = not is_write and opts.prefer_replica == true,
             results = false,
         }
-        local _, err = pcall(run, job, opts.bucket_ids)
+        local _, err = pcall(run, job, opts.bucket_ids, opts.during_moves == true)
         if job.results then
             return job.results
         end

@@ -32,6 +32,8 @@ local NO_ROUTES = {}
 ---@field is_enabled boolean
 ---@field miscount? string Why it takes no calls, if its `bucket_count` is not the cluster's.
 ---@field sharing? vshard.Sharing
+---@field view? vshard.View The last that a scan took.
+---@field viewless? vshard.Viewless
 ---@field functions? table<string, any> Those of lua/vshard/router/cluster.lua.
 ---@field master_triggers function[]
 ---@field private master_events table[]
@@ -61,6 +63,9 @@ end
 function Router:__serialize()
     return { name = self.name, replicasets = self.replicasets }
 end
+
+-- For crud's scans.
+Router.new_scan = require('vshard.router.scan').new
 
 function Router:check_configured()
     if not self.config then

@@ -16,9 +16,10 @@ local role = require('vshard.storage.setup.role')
 local rows = require('vshard.storage.bucket.rows')
 local run_command = require('vshard.storage.call.commands')
 local state = require('vshard.storage.state')
+local view = require('vshard.storage.call.view')
 
 -- These raise an error while the storage is disabled.
-local guarded = { _call = run_command }
+local guarded = { _call = run_command, is_visible = view.is_visible }
 
 for name, func in pairs(bucket_api) do
     guarded[name] = func

@@ -12,6 +12,7 @@ use crate::protocol::error::{Error, Origin, Result};
 use crate::protocol::network::Task;
 use crate::protocol::time::Instant;
 use crate::protocol::wait::Finally;
+use crate::router::map::RunError;
 use crate::router::{Cluster, Failed, Mode, Peer};
 use crate::routing::retry::Failure;
 
@@ -35,6 +36,30 @@ impl LuaCluster {
         let cancel = self.0.get("cancel");
         let _cancel = Finally(|| _ = cancel.call::<()>(&fiber));
         self.0.result(reply.await)
+    }
+
+    /// Has the caller's fiber run a function that sends requests, and that returns nothing or a
+    /// `vshard.MapFailure`.
+    pub async fn run_requests(
+        &self,
+        job: &Function,
+        arguments: impl IntoIterator<Item = Value>,
+    ) -> std::result::Result<(), RunError> {
+        let call = [Value::Function(job.clone())].into_iter().chain(arguments).collect();
+        match self.0.result(tasks::effect(call).await) {
+            Ok(Value::Table(failure)) => {
+                let field = |name| must(failure.raw_get(name));
+                let target = must(failure.raw_get::<usize>("target")) - 1;
+                Err(RunError {
+                    target: Some(target),
+                    cause: self.failed(field("err"), field("kind")),
+                })
+            }
+            Ok(_) => Ok(()),
+            Err(error) => {
+                Err(RunError { target: None, cause: Failed { failure: Failure::Other, error } })
+            }
+        }
     }
 
     /// From a `vshard.Peer`.

@@ -9,11 +9,10 @@ use super::cluster::{LuaCluster, replicaset_id};
 use crate::bindings::Exports;
 use crate::bindings::storage::network::{LuaLink, must};
 use crate::bindings::storage::tasks;
+use crate::router::Mode;
 use crate::router::map::{
     Function, References, Request, RunError, Sharing, Start, Target, map_reduce,
 };
-use crate::router::{Failed, Mode};
-use crate::routing::retry::Failure;
 
 struct LuaSharing(Rc<Sharing<LuaLink>>);
 
@@ -56,22 +55,10 @@ impl Function<LuaLink> for LuaFunction {
     type Results = ();
 
     async fn run(&self, references: &References<LuaLink>) -> Result<(), RunError> {
-        let functions = &self.cluster.0;
-        let references = must(write_references(&functions.lua, references));
-        let call = [Value::Function(self.run.clone()), Value::Table(self.call.clone())];
-        let call = call.into_iter().chain([Value::Table(references)]).collect();
-        match functions.result(tasks::effect(call).await) {
-            Ok(Value::Table(failure)) => {
-                let field = |name| must(failure.raw_get(name));
-                let target = must(failure.raw_get::<usize>("target")) - 1;
-                let cause = self.cluster.failed(field("err"), field("kind"));
-                Err(RunError { target: Some(target), cause })
-            }
-            Ok(_) => Ok(()),
-            Err(error) => {
-                Err(RunError { target: None, cause: Failed { failure: Failure::Other, error } })
-            }
-        }
+        let references = must(write_references(&self.cluster.0.lua, references));
+        self.cluster
+            .run_requests(&self.run, [self.call.clone(), references].map(Value::Table))
+            .await
     }
 }
 

@@ -4,10 +4,12 @@
 mod batch;
 mod cluster;
 mod map;
+mod view;
 
 use super::Exports;
 
 pub fn export(exports: &Exports) -> mlua::Result<()> {
     batch::export(exports)?;
+    view::export(exports)?;
     map::export(exports)
 }

@@ -179,6 +179,11 @@ impl UserData for LuaStorage {
             s.turns.join_map(session, &ReferenceId::Number(id))
         });
         fallible(methods, "end_map", |s, foreign_moves| s.turns.end_map(foreign_moves));
+        fallible(methods, "begin_view", |s, ticket| s.views.begin(s.host.0.read(ticket)?));
+        fallible(methods, "end_view", |s, (run, has_more)| s.views.end(run, has_more));
+        plain(methods, "hidden_buckets", |s, (run, known)| s.views.hidden(run, known));
+        plain(methods, "shows_bucket", |s, (run, id)| s.views.shows(run, id));
+        task(methods, "prepare_views", async |s, ()| s.views.prepare().await);
         plain(methods, "wake", |s, name: String| s.wake(&name));
         plain(methods, "wake_rebalancer", |s, ()| s.rebalancer.wake_rebalancer());
         plain(methods, "enable_rebalancer", |s, is_enabled| {

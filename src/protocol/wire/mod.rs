@@ -7,6 +7,7 @@ mod rebalancer;
 mod recovery;
 mod role;
 mod transfer;
+mod views;
 
 use std::time::Duration;
 
@@ -20,7 +21,9 @@ use crate::protocol::time::Seconds;
 use crate::protocol::vclock::Vclock;
 use crate::rebalancer::size::{Memory, SizeReport};
 
-pub use self::{bootstrap::*, reads::*, rebalancer::*, recovery::*, role::*, transfer::*};
+pub use self::{
+    bootstrap::*, reads::*, rebalancer::*, recovery::*, role::*, transfer::*, views::*,
+};
 
 /// Where a message is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +85,9 @@ macro_rules! commands {
 commands! {
     // Those that upstream has too.
     Service "info" Info(options: Option<InfoOptions>) -> Brief;
-    Service "bucket_test_gc" BucketTestGc(ids: Vec<BucketId>) -> InUse;
+    Service "bucket_test_gc" BucketTestGc(
+        ids: Vec<BucketId>, urgent: Option<Vec<(BucketId, Urgency)>>
+    ) -> InUse;
     Service "bucket_test_send" BucketTestSend(
         ids: Vec<BucketId>, options: Timeout
     ) -> Option<Position>;
@@ -90,7 +95,7 @@ commands! {
     Service "storage_bucket_checkpoint" Checkpoint(timeout: Duration as Seconds) -> Position;
     Service "storage_ref" StorageRef(
         id: ReferenceId, timeout: Duration as Seconds, options: Option<ReferenceOptions>
-    ) -> Granted<u32>;
+    ) -> Granted<Census>;
     Service "storage_ref_make_with_buckets" StorageRefBuckets(
         id: ReferenceId,
         timeout: Duration as Seconds,
@@ -146,6 +151,7 @@ commands! {
     ) -> ReplicaPosition;
     Service "switchover_take" SwitchoverTake(number: u64) -> bool;
     Service "switchover_outcome" SwitchoverOutcome(number: u64) -> bool;
+    Service "view_list" ListBuckets(needs_master: bool) -> Listing;
     Service "writer_report" WriterReport(number: u64, is_done: bool) -> bool;
     Service "transfer_reserve" TransferReserve(key: u64, offer: TransferOffer) -> Acceptance;
     Service "transfer_touch" TransferTouch(key: u64) -> bool;

@@ -29,6 +29,19 @@ pub struct ReferenceOptions {
     pub is_read: bool,
     /// The router would run many functions under this reference, and drop it within moments.
     pub would_share: bool,
+    pub wants_digest: bool,
+}
+
+/// The buckets that an instance serves.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Census {
+    Count(u32),
+    /// See [`crate::bucket::digest`].
+    Digested {
+        count: u32,
+        digest: u32,
+    },
 }
 
 /// `false` tells a router that would not wait that the turn is not free.

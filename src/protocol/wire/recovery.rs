@@ -64,4 +64,14 @@ pub struct UpstreamStat {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct InUse {
     pub bids_not_ok: Vec<BucketId>,
+    /// Those of them that only a view keeps.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub in_views: Vec<BucketId>,
+}
+
+impl InUse {
+    /// Whether more than a view keeps the bucket.
+    pub fn is_read(&self, id: BucketId) -> bool {
+        self.bids_not_ok.contains(&id) && !self.in_views.contains(&id)
+    }
 }

@@ -10,14 +10,14 @@ use futures_util::future::join_all;
 use super::references::{Answer, PendingAnswer, References, Target};
 use super::remedy::{Remedy, Setback, Situation, remedy};
 use super::sharing::{SHARING_TIME, Sharing, Start};
-use crate::bucket::BucketId;
+use crate::bucket::{BucketId, digest_of_all};
 use crate::config::{InstanceId, ReplicasetId};
 use crate::protocol::error::{Code, Error};
 use crate::protocol::network::{Link, Network};
 use crate::protocol::peers::Peers;
 use crate::protocol::time::Instant;
 use crate::protocol::wait::{Finally, Wait};
-use crate::protocol::wire::{Info, ReferenceOptions, turn_order};
+use crate::protocol::wire::{Census, Info, ReferenceOptions, turn_order};
 use crate::router::{Cluster, Failed, LinkOf, Mode, Peer};
 use crate::routing::retry::{self, Failure};
 
@@ -203,13 +203,19 @@ impl<C: Cluster> Call<'_, C> {
         let ask = |index| self.ask(references, index, false, would_share);
         let mut pending = (0..references.targets.len()).map(ask).collect::<Vec<_>>().into_iter();
         let (mut counts, mut is_placed, mut is_shared) = (Vec::new(), true, would_share);
+        let mut digests = Some(0_u32);
         for (index, target) in references.targets.iter().enumerate() {
             let mut asked = (pending.next())
                 .unwrap_or_else(|| self.ask(references, index, !target.peer.is_replica, false));
             loop {
                 match self.await_answer(references, index, asked).await? {
                     Answer::Busy => target.forget_reference(),
-                    Answer::Count { count, is_shared: has_agreed } => {
+                    Answer::Count { census, is_shared: has_agreed } => {
+                        let (count, digest) = match census {
+                            Census::Count(count) => (count, None),
+                            Census::Digested { count, digest } => (count, Some(digest)),
+                        };
+                        digests = digests.zip(digest).map(|(sum, one)| sum.wrapping_add(one));
                         is_shared &= has_agreed;
                         break counts.push(count);
                     }
@@ -237,6 +243,15 @@ impl<C: Cluster> Call<'_, C> {
         } else if self.request.buckets.is_none() && missing != 0 {
             references.release_from(0);
             return Err(self.judge_counts(&references.targets, counts, missing).await);
+        } else if self.request.buckets.is_none()
+            && digests.is_some_and(|sum| sum != digest_of_all(self.cluster.bucket_count()))
+        {
+            // Replicasets have swapped buckets behind the back of a replica that has no lease.
+            let error =
+                Error::plain("the instances show some buckets twice, and others not at all");
+            self.cause = Some(MapError { error, replicaset: None });
+            self.use_masters();
+            return Err(Stop::StartOver);
         }
         references.is_shared.set(is_shared);
         Ok(())
@@ -252,7 +267,8 @@ impl<C: Cluster> Call<'_, C> {
     ) -> (PendingAnswer, Instant) {
         let (now, Request { mode, deadline, .. }) = (self.cluster.network().now(), self.request);
         let timeout = *deadline - now + if would_share { SHARING_TIME } else { Duration::ZERO };
-        let options = ReferenceOptions { may_wait, is_read: !mode.is_write, would_share };
+        let is_read = !mode.is_write;
+        let options = ReferenceOptions { may_wait, is_read, would_share, wants_digest: is_read };
         let is_replica = references.targets[index].peer.is_replica;
         let until =
             if is_replica { now + (*deadline - now).mul_f64(REPLICA_SHARE) } else { *deadline };

@@ -11,7 +11,8 @@ use crate::config::ReplicasetId;
 use crate::protocol::error::Result;
 use crate::protocol::network::Link;
 use crate::protocol::wire::{
-    Departed, Granted, ReferenceId, ReferenceOptions, StorageRef, StorageRefBuckets, StorageUnref,
+    Census, Departed, Granted, ReferenceId, ReferenceOptions, StorageRef, StorageRefBuckets,
+    StorageUnref,
 };
 use crate::router::Peer;
 
@@ -38,7 +39,7 @@ pub(super) enum Answer {
     /// It has none to give now, and was told not to wait.
     Busy,
     /// To a call on all buckets.
-    Count { count: u32, is_shared: bool },
+    Count { census: Census, is_shared: bool },
     /// To a call on some buckets: those of them that have left.
     Moved(Vec<Departed>),
 }
@@ -71,8 +72,8 @@ impl<L: Link> References<L> {
         match buckets.clone() {
             None => (peer.link.ask(StorageRef { id, timeout, options }))
                 .map_ok(|granted| match granted {
-                    Granted::Yes(count) => Answer::Count { count, is_shared: false },
-                    Granted::Shared { shared: count } => Answer::Count { count, is_shared: true },
+                    Granted::Yes(census) => Answer::Count { census, is_shared: false },
+                    Granted::Shared { shared: census } => Answer::Count { census, is_shared: true },
                     Granted::No(_) => Answer::Busy,
                 })
                 .boxed_local(),

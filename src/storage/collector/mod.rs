@@ -1,12 +1,12 @@
 //! The collector: deletes the rows and the records of buckets that have left. A `sent` bucket is
-//! kept until its new owner is known to have it, and no call here is reading it.
+//! kept until its new owner is known to have it, and no call or view needs it.
 //!
 //! An emptied record stays until every replica has it. An instance that is gone may bring more of
 //! the bucket's rows when it returns, or as a master may have written that record itself.
 
 pub mod late;
 
-use std::cell::{LazyCell, RefCell};
+use std::cell::{Cell, LazyCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
@@ -14,8 +14,9 @@ use std::time::Duration;
 use crate::bucket::BucketId;
 use crate::bucket::state::Status;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::time::{FOREVER, seconds};
+use crate::protocol::time::{FOREVER, Instant, seconds};
 use crate::protocol::wait::Wait;
+use crate::protocol::wire::{BucketTestGc, InUse, Urgency};
 use crate::storage::collector::late::LateWrites;
 use crate::storage::context::service::{Next, Service};
 use crate::storage::context::{Context, This};
@@ -25,10 +26,14 @@ use crate::storage::recovery::ask::Inquiry;
 use crate::storage::replication::replicas::{Pacer, Replicas};
 use crate::storage::replication::survivors::Reach;
 use crate::storage::role::{Epoch, Role};
+use crate::storage::views::Views;
 
 const REPLICA_TIME: Duration = seconds(10.0);
 /// Replicas that need longer for a `garbage` record are asked again later.
 const RECORD_TIME: Duration = seconds(1.0);
+/// Views that keep a bucket are looked at this often, or while something waits for it this often.
+const VIEW_PAUSE: Duration = seconds(1.0);
+const URGENT_PAUSE: Duration = seconds(0.025);
 /// Records that are deleted in one transaction.
 const BATCH: usize = 100;
 /// A job that is still adding rows to a bucket after so many passes over it leaves them as strays.
@@ -43,6 +48,11 @@ pub struct Collector<H: Host> {
     replicas: Rc<Replicas<H>>,
     late_writes: Rc<LateWrites<H>>,
     inquiry: Rc<Inquiry<H>>,
+    views: Rc<Views<H>>,
+    /// Until when something waits for the rows of each bucket to go, or under `None` for all.
+    waiters: RefCell<BTreeMap<Option<BucketId>, Instant>>,
+    /// The last step left a bucket for a view's sake.
+    is_waiting_for_views: Cell<bool>,
     pub service: Rc<Service>,
     /// Garbage with no rows. Without authority, that holds only while `foreign_changes` stays as
     /// noted.
@@ -60,6 +70,7 @@ impl<H: Host> Collector<H> {
         replicas: &Rc<Replicas<H>>,
         late_writes: &Rc<LateWrites<H>>,
         inquiry: &Rc<Inquiry<H>>,
+        views: &Rc<Views<H>>,
     ) -> Rc<Self> {
         This::make(|this| Self {
             host: context.host.clone(),
@@ -70,6 +81,9 @@ impl<H: Host> Collector<H> {
             replicas: replicas.clone(),
             late_writes: late_writes.clone(),
             inquiry: inquiry.clone(),
+            views: views.clone(),
+            waiters: RefCell::default(),
+            is_waiting_for_views: Cell::default(),
             service: Service::new("gc"),
             emptied: RefCell::default(),
             refilled: RefCell::default(),
@@ -102,21 +116,57 @@ impl<H: Host> Collector<H> {
         if is_provisional { self.host.foreign_changes() } else { 0 }
     }
 
-    /// Makes garbage of the sent buckets that nobody needs. Returns why another must wait.
+    /// Has idle views give way until that time: to the return of one bucket, or with `None` to a
+    /// map-reduce call.
+    pub fn hurry(&self, id: Option<BucketId>, until: Instant) {
+        let earlier = self.waiters.borrow_mut().insert(id, until);
+        if self.is_waiting_for_views.get() && earlier.is_none_or(|end| end <= self.host.now()) {
+            self.service.wake();
+        }
+    }
+
+    fn urgency(&self, id: BucketId) -> Option<Urgency> {
+        let (waiters, now) = (self.waiters.borrow(), self.host.now());
+        let is_awaited = |key| waiters.get(&key).is_some_and(|&until| now < until);
+        (is_awaited(None).then_some(Urgency::MapReduce))
+            .or(is_awaited(Some(id)).then_some(Urgency::Return))
+    }
+
+    /// A replica's answer to its master's collector.
+    pub fn answer_in_use(
+        &self,
+        ids: Vec<BucketId>,
+        urgent: Vec<(BucketId, Urgency)>,
+    ) -> Result<InUse> {
+        let (urgent, read) = (BTreeMap::from_iter(urgent), self.replicas.in_use(ids.clone())?);
+        let is_in_view =
+            |id: &_| !read.contains(id) && self.views.keeps(*id, urgent.get(id).copied());
+        let in_views = Vec::from_iter(ids.into_iter().filter(is_in_view));
+        Ok(InUse { bids_not_ok: [&read[..], &in_views].concat(), in_views })
+    }
+
+    /// Makes garbage of the sent buckets that nobody needs. Returns why another must wait, unless
+    /// that is for a view.
     async fn give_up_sent(&self, epoch: Epoch) -> Result<Option<String>> {
-        let (decisions, mut problem) =
-            self.inquiry.decide(&self.host.list(Status::Sent, usize::MAX)?).await?;
+        let is_in_view = |id| self.views.keeps(id, self.urgency(id));
+        let sent = self.host.list(Status::Sent, usize::MAX)?;
+        let (kept, sent): (Vec<_>, Vec<_>) = sent.into_iter().partition(|&id| is_in_view(id));
+        self.is_waiting_for_views.set(!kept.is_empty());
+        let (decisions, mut problem) = self.inquiry.decide(&sent).await?;
         if decisions.is_empty() {
             return Ok(problem);
         }
         let ids: Vec<_> = decisions.iter().map(|decision| decision.case.id).collect();
-        let read_elsewhere =
-            self.replicas.read_on_replicas(&ids, self.host.after(REPLICA_TIME)).await?;
+        let urgent = ids.iter().filter_map(|&id| Some((id, self.urgency(id)?))).collect();
+        let question = BucketTestGc { ids, urgent: Some(urgent) };
+        let answers = self.replicas.ask_in_use(question, self.host.after(REPLICA_TIME)).await?;
         let mut free = Vec::new();
         for case in decisions.iter().map(|decision| &decision.case) {
             let id = case.id;
-            if read_elsewhere.contains(&id) || self.host.references(id).reads > 0 {
+            if answers.iter().any(|it| it.is_read(id)) || self.host.references(id).reads > 0 {
                 problem.get_or_insert(format!("bucket {id} stays 'sent': a call is reading it"));
+            } else if answers.iter().any(|it| it.in_views.contains(&id)) || is_in_view(id) {
+                self.is_waiting_for_views.set(true);
             } else if case.record.status == Status::Sent && self.inquiry.still_stands(case) {
                 free.push(id);
             }
@@ -281,7 +331,14 @@ impl<H: Host> Collector<H> {
         // A bucket may stay `sent` for long, and the log's keys must not pile up meanwhile.
         let unsaved = as_text(self.save_late_writes(&[]).await.map(|()| None));
         let problem = problem.or(unsaved);
-        Next { pause: (!has_work()).then_some(FOREVER), problem }
+        let now = self.host.now();
+        self.waiters.borrow_mut().retain(|_, until| now < *until);
+        let pause = match self.is_waiting_for_views.get() && problem.is_none() {
+            true if self.waiters.borrow().is_empty() => Some(VIEW_PAUSE),
+            true => Some(URGENT_PAUSE),
+            false => (!has_work()).then_some(FOREVER),
+        };
+        Next { pause, problem }
     }
 
     /// Starts, wakes or stops its service.

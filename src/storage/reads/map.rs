@@ -10,7 +10,7 @@ use crate::protocol::error::{Error, Result};
 use crate::protocol::network::Session;
 use crate::protocol::time::Instant;
 use crate::protocol::wait::Wait;
-use crate::protocol::wire::{Departed, Departures, Granted, ReferenceId, ReferenceOptions};
+use crate::protocol::wire::{Census, Departed, Departures, Granted, ReferenceId, ReferenceOptions};
 use crate::storage::collector::Collector;
 use crate::storage::context::Context;
 use crate::storage::host::Host;
@@ -150,15 +150,19 @@ impl<H: Host> MapRequests<H> {
         id: ReferenceId,
         timeout: Duration,
         options: Option<ReferenceOptions>,
-    ) -> Result<Granted<u32>> {
+    ) -> Result<Granted<Census>> {
         if !self.take_reference(session, id, timeout, options).await? {
             return Ok(Granted::No(false));
         }
-        let (count, would_share) = (self.records.served()?, options.is_some_and(|o| o.would_share));
-        if would_share && self.turns.is_quiet() && !self.role.state().is_draining {
-            return Ok(Granted::Shared { shared: count });
+        let (count, options) = (self.records.served()?, options.unwrap_or_default());
+        let census = match options.wants_digest {
+            true => Census::Digested { count, digest: self.records.digest()? },
+            false => Census::Count(count),
+        };
+        if options.would_share && self.turns.is_quiet() && !self.role.state().is_draining {
+            return Ok(Granted::Shared { shared: census });
         }
-        Ok(Granted::Yes(count))
+        Ok(Granted::Yes(census))
     }
 
     /// Keeps no reference if all the buckets have left.

@@ -203,6 +203,8 @@ impl<H: Host> Turns<H> {
         while !may_enter() {
             if kind == Kind::Move {
                 self.blame_references();
+            } else {
+                self.collector.hurry(None, deadline.min(host.after(2 * SWEEP_PAUSE)));
             }
             if host.now() >= deadline {
                 self.context.unblocked.announce();

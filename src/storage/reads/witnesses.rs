@@ -1,6 +1,7 @@
 //! Map-reduce reads on a replica whose master is out of reach. That master may be dead, or may be
 //! sending buckets without this replica. So the other replicasets are asked whether any bucket
-//! that shows here has reached them, and the router's count of buckets covers the rest.
+//! that shows here has reached them, and the router's count and digest of the buckets
+//! cover the rest.
 //!
 //! A session has no such count behind it, and is served under a lease only.
 

@@ -39,6 +39,8 @@ pub struct Records<H: RecordStore + Replication + RoleControl> {
     pub version: Cell<u64>,
     /// Grows with each step of a transfer that arrives by replication.
     pub foreign_moves: Cell<u64>,
+    /// A version, and what `digest` was then.
+    digest: Cell<Option<(u64, u32)>>,
     /// The protocols' transactions that have not ended.
     writes: Cell<u32>,
     /// Buckets whose present record a transfer of this epoch wrote, with the replicaset as it is.
@@ -65,6 +67,7 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
             rotated_at: Cell::default(),
             version: Cell::default(),
             foreign_moves: Cell::default(),
+            digest: Cell::default(),
             writes: Cell::default(),
             own: RefCell::default(),
             heard_at: RefCell::default(),
@@ -341,6 +344,16 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         served.map(|status| self.host.count(Some(status))).sum()
     }
 
+    /// That of the buckets which `served` counts.
+    pub fn digest(&self) -> Result<u32> {
+        if let Some((_, digest)) = self.digest.get().filter(|(at, _)| *at == self.version.get()) {
+            return Ok(digest);
+        }
+        let digest = crate::bucket::digest(self.host.list_by(Status::is_readable, usize::MAX)?);
+        self.digest.set(Some((self.version.get(), digest)));
+        Ok(digest)
+    }
+
     /// After a change of the role or of the replicaset's instances, no record counts as own.
     pub fn disown_all(&self) {
         self.own.take();
@@ -367,6 +380,10 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         self.withheld.replace(refusals);
         self.host.withhold(&ids);
         self.note_buckets(false);
+    }
+
+    pub fn is_withheld(&self, id: BucketId) -> bool {
+        self.withheld.borrow().contains_key(&id)
     }
 
     pub fn withholds_any(&self) -> bool {

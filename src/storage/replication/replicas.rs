@@ -329,7 +329,7 @@ impl<H: RecordStore + Replication + RoleControl> Replicas<H> {
     }
 
     /// Those of the buckets that are not given up here yet, or that calls are still reading.
-    pub fn answer_in_use(&self, mut ids: Vec<BucketId>) -> Result<InUse> {
+    pub fn in_use(&self, mut ids: Vec<BucketId>) -> Result<Vec<BucketId>> {
         let is_given_up = |it| matches!(it, None | Some(Status::Sent | Status::Garbage));
         let given_up = BTreeSet::from_iter(self.records.select(&ids, is_given_up)?);
         ids.retain(|&id| {
@@ -339,21 +339,18 @@ impl<H: RecordStore + Replication + RoleControl> Replicas<H> {
                 || references.writes > 0
                 || self.records.is_busy(id)
         });
-        Ok(InUse { bids_not_ok: ids })
+        Ok(ids)
     }
 
-    /// Those of the sent buckets that a call on some replica is still reading.
-    pub async fn read_on_replicas(
+    /// Which of some sent buckets are in use on each replica that is present.
+    pub async fn ask_in_use(
         &self,
-        ids: &[BucketId],
+        question: BucketTestGc,
         deadline: Instant,
-    ) -> Result<BTreeSet<BucketId>> {
-        let ask = async |link: &H::Link| {
-            self.host.ask(link, deadline, BucketTestGc { ids: ids.to_vec() }).await
-        };
+    ) -> Result<Vec<InUse>> {
+        let ask = async |link: &H::Link| self.host.ask(link, deadline, question.clone()).await;
         let (present, _) = self.roll_call().await;
-        let answers = self.await_each(&present, deadline, ask).await?;
-        Ok(answers.into_iter().flat_map(|answer| answer.bids_not_ok).collect())
+        self.await_each(&present, deadline, ask).await
     }
 
     /// `vshard.storage.sync`. It needs nothing of the replicas but their replication.

@@ -17,6 +17,7 @@ use crate::protocol::network::{Level, Session};
 use crate::protocol::time::{FOREVER, Instant, seconds};
 use crate::protocol::wait::{Finally, Signal, Wait};
 use crate::protocol::wire::{Acceptance, Index, Rows, SealTerms, TransferOffer, Written};
+use crate::storage::collector::Collector;
 use crate::storage::collector::late::LateWrites;
 use crate::storage::context::{Context, This};
 use crate::storage::host::{Change, Host};
@@ -102,6 +103,7 @@ pub struct Intakes<H: Host> {
     pub(super) replicas: Rc<Replicas<H>>,
     pub(super) journal: Rc<Journal<H>>,
     pub(super) late_writes: Rc<LateWrites<H>>,
+    collector: Rc<Collector<H>>,
     pub(super) turns: Rc<Turns<H>>,
     pub(super) capacity: Rc<Capacity<H>>,
     all: RefCell<BTreeMap<IntakeId, Rc<Intake<H>>>>,
@@ -117,6 +119,7 @@ impl<H: Host> Intakes<H> {
         replicas: &Rc<Replicas<H>>,
         journal: &Rc<Journal<H>>,
         late_writes: &Rc<LateWrites<H>>,
+        collector: &Rc<Collector<H>>,
         turns: &Rc<Turns<H>>,
         capacity: &Rc<Capacity<H>>,
     ) -> Rc<Self> {
@@ -129,6 +132,7 @@ impl<H: Host> Intakes<H> {
             replicas: replicas.clone(),
             journal: journal.clone(),
             late_writes: late_writes.clone(),
+            collector: collector.clone(),
             turns: turns.clone(),
             capacity: capacity.clone(),
             all: RefCell::default(),
@@ -236,7 +240,11 @@ impl<H: Host> Intakes<H> {
         let is_leaving =
             |(_, status): (_, Option<Status>)| !status.is_some_and(Status::is_readable);
         let is_decided = || !find_present().ok().flatten().is_some_and(is_leaving);
-        self.host.until(&self.context.changed, self.host.after(COLLECTION_TIME), is_decided).await;
+        let deadline = self.host.after(COLLECTION_TIME);
+        for id in self.records.select(ids, |status| status == Some(Status::Sent))? {
+            self.collector.hurry(Some(id), deadline);
+        }
+        self.host.until(&self.context.changed, deadline, is_decided).await;
         find_present()?
             .map_or(Ok(()), |(bucket_id, _)| Err(Error::BucketAlreadyExists { bucket_id }))
     }

@@ -264,3 +264,15 @@ for _, kind in ipairs({ 'upstream' }) do
         )
     end)
 end
+
+t.test('a read does not take a bucket that is shown twice for one that is missing', function()
+    local cluster = stage.start({ replicasets = { 1, 1 } })
+    t.ok(cluster.b1:call('vshard.storage.bucket_force_drop', 30))
+    t.ok(cluster.b1:call('vshard.storage.bucket_force_create', 1))
+    t.wait('the refusal', function()
+        local counts, err = probe.call(cluster.router, 'map_callro', 'app.count', {})
+        t.eq(counts, nil)
+        t.contains(err.message, 'some buckets twice')
+        return true
+    end)
+end)

@@ -82,7 +82,7 @@ return {
     },
     {
         name = 'The collector does not wait for reads on replicas',
-        { 'storage/collector/mod.rs', '<<read_elsewhere.contains(&id)>>', 'false' },
+        { 'storage/collector/mod.rs', '<<answers.iter().any(|it| it.is_read(id))>>', 'false' },
     },
 
     -- Catching up, and recovery.
@@ -320,6 +320,19 @@ return {
     {
         name = 'A router runs map-reduce although the counts of buckets do not add up',
         { 'router/map/call.rs', 'is_none() && <<missing != 0>>', 'false' },
+        { 'router/map/call.rs', 'wants_digest: <<is_read>>', 'false' },
+    },
+    {
+        name = 'A view does not hide a bucket that arrives during a request',
+        { 'storage/views/mod.rs', '<<old.is_none()>>.then_some(id)', 'false' },
+    },
+    {
+        name = 'A view is served although the rows of one of its buckets are gone',
+        { 'storage/views/mod.rs', '<<!is_here(id)>> ||', 'false' },
+    },
+    {
+        name = 'A view is shared with a later scan although buckets have moved',
+        { 'storage/views/mod.rs', '} else if <<is_shared>> {', 'false' },
     },
 
     -- Routers, the rebalancer and the bootstrap.

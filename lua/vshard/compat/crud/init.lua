@@ -4,6 +4,7 @@
 
 local batch = require('vshard.compat.crud.batch')
 local by_key = require('vshard.compat.crud.by_key')
+local scans = require('vshard.compat.crud.scans')
 local wire = require('vshard.compat.crud.wire')
 
 local crud = {}
@@ -31,6 +32,10 @@ local HANDLERS = {
     ['_crud.insert_many_on_storage'] = batch,
     ['_crud.replace_many_on_storage'] = batch,
     ['_crud.upsert_many_on_storage'] = batch,
+    ['_crud.select_on_storage'] = scans,
+    ['_crud.count_on_storage'] = scans,
+    ['_crud.len_on_storage'] = scans,
+    ['_crud.get_border_on_storage'] = scans,
 }
 
 ---@type table<string, vshard.CrudHandler> These come first for a request that has a bucket.

@@ -22,6 +22,7 @@ pcall(ffi.cdef, 'int64_t box_txn_id();')
 ---@field withheld table<integer, true> They take no calls, whatever their records say.
 ---@field fenced table<integer, true> They have left, under a call that still holds a reference.
 ---@field is_protected boolean Changes that no transfer could make are refused.
+---@field changes integer Grows with each statement.
 local buckets = require('vshard.reload').keep('storage.buckets', {
     access = {},
     reads = {},
@@ -29,6 +30,7 @@ local buckets = require('vshard.reload').keep('storage.buckets', {
     withheld = {},
     fenced = {},
     is_protected = true,
+    changes = 0,
 })
 
 local private = require('vshard.reload').keep('storage.buckets.private', {
@@ -116,6 +118,7 @@ local function on_replace(old_tuple, new_tuple)
     if refusal then
         error(refusal, 0)
     end
+    buckets.changes = buckets.changes + 1
     table.insert(changes_of_transaction(), id)
     private.pending[id] = (private.pending[id] or 0) + 1
     -- Until the change is committed, the bucket takes only what both records allow.

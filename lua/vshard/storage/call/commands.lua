@@ -12,6 +12,7 @@ local native = require('vshard.native')
 local report = require('vshard.storage.status.report')
 local role = require('vshard.storage.setup.role')
 local state = require('vshard.storage.state')
+local view = require('vshard.storage.call.view')
 
 ---@param name string
 ---@param ... any
@@ -127,6 +128,23 @@ function commands.create_replicaset_recovery_point(label)
     return box.backup.recovery_point.create({ label = label })
 end
 
+---@param _ vshard.ViewRun
+---@param request [string, any[]]
+---@return true?, any
+local function map_in_view(_, request)
+    local ok, result = invoke(request[1], request[2])
+    return ok or nil, result
+end
+
+-- The requests of scans. What they return or raise reaches the router as it is.
+---@type table<string, function>
+local SCANS = {
+    view_crud = require('vshard.compat.crud.storage')(view),
+    view_map = function(ticket, request)
+        return view.run(ticket, map_in_view, request)
+    end,
+}
+
 -- Their callers overlook a `nil, err`, so their refusals must be raised.
 local RAISES =
     { bucket_test_send = true, bucket_test_gc = true, create_replicaset_recovery_point = true }
@@ -139,6 +157,9 @@ local FOR_MASTERS =
 ---@param ... any
 ---@return any ...
 return function(name, ...)
+    if SCANS[name] then
+        return SCANS[name](...)
+    end
     local command = commands[name] or error(('There is no command %s'):format(tostring(name)), 0)
     if FOR_MASTERS[name] and not state.is_master then
         return state.core:not_master()

@@ -1,0 +1,9 @@
+-- Many fibers select the first ten rows of all replicasets through the crud package.
+
+local crud = require('benches.lib.crud')
+
+---@param settings bench.Settings
+---@return bench.Scenario?, string?
+return function(settings)
+    return crud(settings, 'select')
+end
