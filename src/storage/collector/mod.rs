@@ -60,6 +60,8 @@ pub struct Collector<H: Host> {
     /// Garbage that had rows again after it was emptied. That is mended once, lest a job that keeps
     /// adding rows keep the record for ever.
     refilled: RefCell<BTreeSet<BucketId>>,
+    /// What `strays` had reached when the last bucket on those terms was taken out, and one more.
+    past_strays: Cell<u64>,
 }
 
 impl<H: Host> Collector<H> {
@@ -87,16 +89,17 @@ impl<H: Host> Collector<H> {
             service: Service::new("gc"),
             emptied: RefCell::default(),
             refilled: RefCell::default(),
+            past_strays: Cell::default(),
         })
     }
 
     pub fn note_change(&self, id: BucketId) {
-        self.emptied.borrow_mut().remove(&id);
+        self.edit_emptied(|emptied| emptied.remove(&id));
         self.refilled.borrow_mut().remove(&id);
     }
 
     pub fn forget(&self) {
-        self.emptied.take();
+        self.edit_emptied(BTreeMap::clear);
     }
 
     /// The garbage buckets that have no rows, in order.
@@ -110,10 +113,23 @@ impl<H: Host> Collector<H> {
         garbage == 0 || garbage as usize == self.emptied().len()
     }
 
-    /// Grows when rows of an emptied bucket may have arrived.
+    fn is_any_provisional(&self) -> bool {
+        self.emptied.borrow().values().any(Option::is_some)
+    }
+
+    /// Grows when rows of an emptied bucket may have arrived. It never falls, since a fall could
+    /// cancel the growth of a counter that it is added to.
     pub fn strays(&self) -> u64 {
-        let is_provisional = self.emptied.borrow().values().any(Option::is_some);
-        if is_provisional { self.host.foreign_changes() } else { 0 }
+        let present = if self.is_any_provisional() { self.host.foreign_changes() } else { 0 };
+        self.past_strays.get() + present
+    }
+
+    fn edit_emptied<T>(&self, edit: impl FnOnce(&mut BTreeMap<BucketId, Option<u64>>) -> T) {
+        let was_provisional = self.is_any_provisional();
+        edit(&mut self.emptied.borrow_mut());
+        if was_provisional && !self.is_any_provisional() {
+            self.past_strays.update(|past| past + self.host.foreign_changes() + 1);
+        }
     }
 
     /// Has idle views give way until that time: to the return of one bucket, or with `None` to a
@@ -230,7 +246,7 @@ impl<H: Host> Collector<H> {
             match self.erase(id, pacer, true, check).await.and_then(|()| check()) {
                 Ok(()) => {
                     done.push(id);
-                    self.emptied.borrow_mut().insert(id, mark);
+                    self.edit_emptied(|emptied| emptied.insert(id, mark));
                 }
                 Err(error) => _ = problem.get_or_insert_with(|| self.host.describe(&error)),
             }
@@ -242,7 +258,7 @@ impl<H: Host> Collector<H> {
                 Ok(ids) if !ids.contains(&id) || !self.refilled.borrow_mut().insert(id) => {
                     self.late_writes.release(id);
                 }
-                _ => _ = self.emptied.borrow_mut().remove(&id),
+                _ => self.edit_emptied(|emptied| emptied.remove(&id)),
             }
         }
         let asked = self.late_writes.ask_owners().await;
