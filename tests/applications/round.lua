@@ -100,6 +100,11 @@ function round.run(options)
     config.wal_mode = Declared.is_at_least(2, 10) and 'none' or nil
     config.memtx_use_mvcc_engine = nil
     load(cluster:add_router('driver', config), 'driver', 'applications.driver')
+    -- The driver compares all the rows without a yield, which takes a while on a busy machine.
+    cluster.driver:exec(function()
+        local set_max_slice = require('fiber').set_max_slice
+        return set_max_slice and set_max_slice(600)
+    end)
     return cluster,
         drive(cluster, {
             seed = options.seed,
