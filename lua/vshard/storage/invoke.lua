@@ -5,10 +5,11 @@
 -- function, each of which asks for 20 free slots.
 
 local errors = require('vshard.error')
-local state = require('vshard.storage.state')
+local fiber = require('fiber')
 local private = require('vshard.host.private')
+local state = require('vshard.storage.state')
 
-local find_function = private.find_function
+local find_function, is_box_error = private.find_function, private.is_box_error
 -- What `box.iproto.export` has been given. It comes after stored functions and before globals.
 local exported = private.exported
 local box, globals, pcall, rawget, type = box, _G, pcall, rawget, type
@@ -29,21 +30,29 @@ local function plain(value)
     return type(value) == 'cdata' and is_tuple(value) and value:totable() or value
 end
 
+---@param name any
 ---@param raised any
 ---@return vshard.Error
-local function failure(raised)
+local function failure(name, raised)
     box.rollback()
+    if type(name) == 'string' and box.func[name] and not is_box_error(raised) then
+        -- A stored function's error is converted by Tarantool, as a joined fiber's is.
+        local thrower = fiber.new(error, raised, 0)
+        thrower:set_joinable(true)
+        raised = select(2, thrower:join())
+    end
     -- Tarantool 3 keeps the original error in the field `details`. Printing it may fail too.
     local ok, err = pcall(box.error.new, box.error.PROC_LUA, raised)
     return errors.make(ok and err or 'the function raised an error that cannot be printed')
 end
 
+---@param name any
 ---@param keeps_tuples any
 ---@param ok boolean
 ---@return boolean, any, any, any
-local function finish(keeps_tuples, ok, first, second, third)
+local function finish(name, keeps_tuples, ok, first, second, third)
     if not ok then
-        return false, failure(first)
+        return false, failure(name, first)
     elseif is_tuple and keeps_tuples ~= true then
         return true, plain(first), plain(second), plain(third)
     end
@@ -102,14 +111,14 @@ local function invoke_generally(name, args, keeps_tuples)
     end
     local stored = type(name) == 'string' and box.func[name]
     if stored and not is_only_registered(stored) then
-        return finish(keeps_tuples, pcall(stored.call, stored, args))
+        return finish(name, keeps_tuples, pcall(stored.call, stored, args))
     end
     local is_found, func, object = pcall(find_function, tostring(name))
     if not is_found then
         return false, errors.make(func)
     end
     remember_path(name)
-    return finish(keeps_tuples, pcall(apply, func, object, args))
+    return finish(name, keeps_tuples, pcall(apply, func, object, args))
 end
 
 ---The function that a known path leads to now, unless another, stored or exported, has the name.
@@ -139,15 +148,15 @@ return function(name, args, keeps_tuples)
     local count = func and type(args) == 'table' and #args
     ---@cast func function
     if count == 1 then
-        return finish(keeps_tuples, pcall(func, args[1]))
+        return finish(name, keeps_tuples, pcall(func, args[1]))
     elseif count == 2 then
-        return finish(keeps_tuples, pcall(func, args[1], args[2]))
+        return finish(name, keeps_tuples, pcall(func, args[1], args[2]))
     elseif count == 3 then
-        return finish(keeps_tuples, pcall(func, args[1], args[2], args[3]))
+        return finish(name, keeps_tuples, pcall(func, args[1], args[2], args[3]))
     elseif count == 0 then
-        return finish(keeps_tuples, pcall(func))
+        return finish(name, keeps_tuples, pcall(func))
     elseif count then
-        return finish(keeps_tuples, pcall(apply, func, nil, args))
+        return finish(name, keeps_tuples, pcall(apply, func, nil, args))
     end
     return invoke_generally(name, args, keeps_tuples)
 end

@@ -60,7 +60,7 @@ pub struct Collector<H: Host> {
     /// Garbage that had rows again after it was emptied. That is mended once, lest a job that keeps
     /// adding rows keep the record for ever.
     refilled: RefCell<BTreeSet<BucketId>>,
-    /// What `strays` had reached when the last bucket on those terms was taken out, and one more.
+    /// What `strays` had reached when the last bucket on those terms was taken out.
     past_strays: Cell<u64>,
 }
 
@@ -99,6 +99,8 @@ impl<H: Host> Collector<H> {
     }
 
     pub fn forget(&self) {
+        // Rows that arrive from now on are not counted, so a call that relies on that is void.
+        self.past_strays.update(|past| past + u64::from(self.is_any_provisional()));
         self.edit_emptied(BTreeMap::clear);
     }
 
@@ -118,7 +120,8 @@ impl<H: Host> Collector<H> {
     }
 
     /// Grows when rows of an emptied bucket may have arrived. It never falls, since a fall could
-    /// cancel the growth of a counter that it is added to.
+    /// cancel the growth of a counter that it is added to. It stays as it is when a new master
+    /// deletes such a bucket's record, which disturbs no map-reduce call.
     pub fn strays(&self) -> u64 {
         let present = if self.is_any_provisional() { self.host.foreign_changes() } else { 0 };
         self.past_strays.get() + present
@@ -128,7 +131,7 @@ impl<H: Host> Collector<H> {
         let was_provisional = self.is_any_provisional();
         edit(&mut self.emptied.borrow_mut());
         if was_provisional && !self.is_any_provisional() {
-            self.past_strays.update(|past| past + self.host.foreign_changes() + 1);
+            self.past_strays.update(|past| past + self.host.foreign_changes());
         }
     }
 
