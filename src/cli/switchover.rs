@@ -5,7 +5,7 @@ use std::time::Duration;
 use rmpv::Value;
 use serde::Deserialize;
 use serde_json::json;
-use vshard::config::{Config, InstanceId, ReplicasetId, seconds};
+use vshard::config::{Config, InstanceId, ReplicasetId};
 use vshard::protocol::switchover::{GRACE, LACKS_FEATURE, obstacle};
 use vshard::runtime::client::{Client, SERVICE, within};
 use vshard::runtime::survey::{self, block_on};

@@ -76,7 +76,8 @@ return {
         name = 'A transfer waits for a write to a bucket that is no longer locked',
         {
             'storage/records/mod.rs',
-            'held.iter().any(|&id| <<self.status(id).ok().flatten().is_some_and(Status::is_writable)>>)',
+            'held.iter().any(|&id| '
+                .. '<<self.status(id).ok().flatten().is_some_and(Status::is_writable)>>)',
             'false',
         },
     },
