@@ -101,6 +101,8 @@ local function die_at(point, rows)
     victim:kill()
     sent()
     cluster():set_writable(other(victim), true)
+    -- A write that is sent before the router has seen the connection close fails as a lost one.
+    probe.wait_master(cluster().router, other(victim))
 
     t.eq(census(cluster().router), total)
     t.eq(probe.writer(cluster().router, bucket), transfers.master(cluster()[point[4]]).name)
