@@ -307,7 +307,7 @@ local function maker(kind, methods, fields)
     local checked = {}
     for name, method in pairs(methods) do
         local is_hooked = IS_HOOKED[name]
-        checked[name] = function(object, ...)
+        checked[name] = function(object, a, b, c)
             ---@type vshard.Binding
             local binding = getmetatable(object)
             if type(binding) ~= 'table' or binding.edition == nil then
@@ -315,10 +315,9 @@ local function maker(kind, methods, fields)
             end
             local router = binding.edition.router
             if is_hooked and router then
-                local func, args, opts = ...
-                local handler, bucket = crud.handler_of(func, args)
+                local handler, bucket = crud.handler_of(a, b)
                 if handler then
-                    return handler(router, name, args, opts, bucket, binding.target, method)
+                    return handler(router, name, b, c, bucket, binding.target, method)
                 end
             end
             if binding.edition.is_outdated then
@@ -326,7 +325,7 @@ local function maker(kind, methods, fields)
             elseif host.catch_up then
                 host.catch_up()
             end
-            return method(binding.target, object, ...)
+            return method(binding.target, object, a, b, c)
         end
     end
     -- What applications add to one object's `__index` is there for all, in later configs too.

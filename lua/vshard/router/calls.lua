@@ -32,6 +32,10 @@ local function caller(mode, shortcut)
         if outcome == 'result' then
             count_call(owner.stats, started)
             return value
+        elseif outcome == 'values' and value[1] == true and value[3] == nil then
+            -- A result that holds tuples with their formats.
+            count_call(owner.stats, started)
+            return value[2]
         end
         local first = { replicaset = owner, link = link, outcome = outcome, value = value }
         local request = pursuit.request(router, mode, bucket, func, args, opts, true)

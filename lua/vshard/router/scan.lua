@@ -1,6 +1,7 @@
 -- The requests of one scan under a view. The protocol is in src/router/view, and is started only
 -- when the router has no view or a request fails: in a cluster at rest there is nothing to decide.
 
+local Future = require('vshard.cluster.future')
 local call = require('vshard.cluster.call')
 local choice = require('vshard.cluster.choice')
 local driver = require('vshard.driver')
@@ -10,6 +11,12 @@ local host = require('vshard.host')
 local native = require('vshard.native')
 
 local AT_ONCE = { is_async = true }
+
+-- A request is encoded before anything else can run, so these serve for all. The first is a
+-- `Ticket` of src/protocol/wire/views.rs.
+local ticket = {}
+---@type any[]
+local arguments = { false, ticket, false }
 
 ---The buckets of one replicaset in a view, and their name: see src/bucket/set.rs.
 ---@alias vshard.Share { name: string, buckets: table }
@@ -57,11 +64,38 @@ end
 
 ---@param page vshard.Page
 ---@param link vshard.Link
----@param ticket table A `Ticket` of src/protocol/wire/views.rs.
-function Scan:send(page, link, ticket)
-    ticket.needs_master = self.mode.is_write
-    local args = { self.command, ticket, page.args }
-    page.future = call.start(link, call.SERVICE, args, page.opts, self.cond)
+---@param name string That of the share.
+---@param buckets? table
+---@param is_shared? true
+function Scan:send(page, link, name, buckets, is_shared)
+    ticket.name, ticket.buckets = name, buckets
+    ticket.is_shared, ticket.needs_master = is_shared, self.mode.is_write
+    arguments[1], arguments[3] = self.command, page.args
+    page.future = Future.new(link, page --[[@as vshard.Request]], self.cond)
+    link:start(page.future, call.SERVICE, arguments, 0, false)
+    ticket.buckets, arguments[3] = nil, false
+end
+
+---@param replicaset vshard.Replicaset
+---@param mode vshard.ScanMode
+---@return vshard.Link?
+local function link_at_once(replicaset, mode)
+    if mode.is_write and replicaset.write_link then
+        return replicaset.write_link
+    elseif
+        replicaset.read_link and not (mode.is_write or mode.prefers_replica or mode.is_balanced)
+    then
+        return replicaset.read_link
+    end
+    local request = {
+        func = '',
+        deadline = 0,
+        opts = AT_ONCE,
+        is_write = mode.is_write,
+        prefers_replica = mode.prefers_replica,
+        is_balanced = mode.is_balanced,
+    }
+    return (choice.link(replicaset, request))
 end
 
 ---Sends a page under the scan's view, if that takes no wait.
@@ -69,19 +103,11 @@ end
 ---@param page vshard.Page
 ---@param is_shared? true
 function Scan:try_to_send(page, is_shared)
-    local share, mode = self.view and self.view.shares[page.replicaset_id], self.mode
+    local share = self.view and self.view.shares[page.replicaset_id]
     local replicaset = share and self.router.cluster.replicasets[page.replicaset_id]
-    local link = replicaset
-        and choice.link(replicaset, {
-            func = '',
-            deadline = 0,
-            opts = AT_ONCE,
-            is_write = mode.is_write,
-            prefers_replica = mode.prefers_replica,
-            is_balanced = mode.is_balanced,
-        })
+    local link = replicaset and link_at_once(replicaset, self.mode)
     if share and link then
-        self:send(page, link, { name = share.name, is_shared = is_shared })
+        self:send(page, link, share.name, nil, is_shared)
     end
 end
 
@@ -202,7 +228,7 @@ function Scan:begin(deadline)
         local view = { shares = {}, count = #parts, config = self.router.config }
         for i, part in ipairs(parts) do
             view.shares[ids[i]] = { name = part.name, buckets = part.buckets }
-            self:send(self.pages[i], part.link, { name = part.name, buckets = part.buckets })
+            self:send(self.pages[i], part.link, part.name, part.buckets)
         end
         self.view, self.router.view = view, view
         return self:gather(self.pages, deadline)
@@ -235,7 +261,7 @@ function Scan:await(page, deadline)
         if page.future then
             page.future:discard()
         end
-        self:send(page, link, { name = share.name, buckets = share.buckets })
+        self:send(page, link, share.name, share.buckets)
         return self:gather({ page }, deadline)
     end
     return self:run(native.resume_scan, read, page.replicaset_id, deadline)

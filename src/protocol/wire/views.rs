@@ -35,7 +35,7 @@ pub struct Listing {
 pub struct Ticket {
     /// See [`BucketSet::name`].
     pub name: String,
-    /// For an instance that may not know the name.
+    /// After a listing or a failure, for an instance that may not know the name.
     pub buckets: Option<BucketSet>,
     /// The view is older than the scan, so it is right only if the instance owns just these.
     pub is_shared: bool,

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use self::holdings::{Holdings, is_whole};
-use self::keeping::{Keeping, LIFETIME, LISTING_TIME};
+use self::keeping::Keeping;
 use crate::bucket::BucketId;
 use crate::bucket::set::BucketSet;
 use crate::bucket::state::{Record, Status};
@@ -183,7 +183,7 @@ impl<H: RecordStore + Replication + RoleControl> Views<H> {
         self.prepare().await?;
         self.check_role(needs_master)?;
         let stock = self.stock()?.ok_or_else(|| lost("_bucket was replaced"))?;
-        self.keeping.borrow_mut().keep(&stock.name, &stock.owned, self.host.now(), LISTING_TIME);
+        self.keeping.borrow_mut().note_listing(&stock.name, &stock.owned, self.host.now());
         let config = &self.context.place().config;
         let replicasets = config.sharding.keys().cloned().collect();
         Ok(Listing { bucket_count: config.bucket_count, replicasets, ..stock.listing.clone() })
@@ -206,6 +206,9 @@ impl<H: RecordStore + Replication + RoleControl> Views<H> {
         let Ticket { name, buckets, is_shared, needs_master } = ticket;
         self.check_role(needs_master)?;
         let Some(stock) = self.stock()? else { return Ok(None) };
+        if buckets.is_some() {
+            self.keeping.borrow_mut().note_first_request(&name);
+        }
         let (buckets, hidden) = if name == stock.name {
             (stock.owned.clone(), stock.unowned.clone())
         } else if is_shared {
@@ -240,7 +243,7 @@ impl<H: RecordStore + Replication + RoleControl> Views<H> {
         if let Some(id) = run.lost {
             return Err(lost(format!("the rows of bucket {id} were deleted while they were read")));
         } else if has_more {
-            self.keeping.borrow_mut().keep(&run.name, &run.buckets, self.host.now(), LIFETIME);
+            self.keeping.borrow_mut().note_page(&run.name, &run.buckets, self.host.now());
         }
         Ok(())
     }

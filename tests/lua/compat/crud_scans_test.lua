@@ -191,6 +191,41 @@ t.test('a paused loop gives way to a bucket that comes back, and reads its new r
     t.eq({ cluster.router:call('app.go_on') }, { range(1, ROWS) })
 end)
 
+t.test('a scan whose first rows fit in one page keeps no bucket that leaves', function()
+    local cluster = start({ replicasets = { 1, 1 } })
+    t.eq(ask(cluster, 'select', nil, { first = 10, timeout = 30 }), range(1, 10))
+    local backwards = { first = -5, after = { 25, 25 }, batch_size = 7, timeout = 30 }
+    t.eq(ask(cluster, 'select', nil, backwards), range(20, 24))
+    cluster.router:call('app.open', { first = 12, timeout = 30 })
+    t.eq({ cluster.router:call('app.go_on') }, { range(1, 12) })
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    transfers.wait_holding(cluster.a1, 1, 'absent', 0)
+    local two_pages = { first = 11, batch_size = 10, timeout = 30 }
+    t.eq(ask(cluster, 'select', { { '>', 'id', 1 } }, two_pages), range(2, 12))
+end)
+
+t.test('the same conditions mean what the schema says now', function()
+    local cluster = start({ replicasets = { 1, 1 } })
+    local conditions, all = { { '>', 'value', 6 } }, { timeout = 30, fullscan = true }
+    local function name_fields(...)
+        for _, node in ipairs(cluster.storages) do
+            node:exec(function(third, fourth)
+                local format = box.space.kv:format()
+                format[3] = { third, 'unsigned', is_nullable = true }
+                format[4] = { fourth, 'unsigned', is_nullable = true }
+                box.space.kv:format(format)
+            end, ...)
+        end
+    end
+    cluster.a1:exec(function()
+        box.space.kv:replace({ 1, 1, 0, 100 })
+    end)
+    name_fields('value', 'other')
+    t.eq(ask(cluster, 'count', conditions, all), 0)
+    name_fields('other', 'value')
+    t.eq(ask(cluster, 'count', conditions, all), 1)
+end)
+
 t.test('a router that lacks a replicaset gets an error that names it', function()
     local cluster = start({ replicasets = { 1, 1 } })
     t.eq(ask(cluster, 'len', {}), ROWS)

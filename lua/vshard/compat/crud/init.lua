@@ -4,6 +4,7 @@
 
 local batch = require('vshard.compat.crud.batch')
 local by_key = require('vshard.compat.crud.by_key')
+local plans = require('vshard.compat.crud.plans')
 local scans = require('vshard.compat.crud.scans')
 local wire = require('vshard.compat.crud.wire')
 
@@ -85,6 +86,9 @@ end
 
 function crud.note_routeall()
     last_route.listings = last_route.listings + 1
+    if crud.is_recognised() then
+        plans.follow()
+    end
 end
 
 ---@type table<table, integer> By the options of a select, which all its pages share.

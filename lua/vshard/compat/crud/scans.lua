@@ -4,12 +4,13 @@
 
 local errors = require('vshard.error')
 local host = require('vshard.host')
+local plans = require('vshard.compat.crud.plans')
 local reload = require('vshard.reload')
 local wire = require('vshard.compat.crud.wire')
 
 local ENTRY, SELECT = wire.ENTRY, '_crud.select_on_storage'
--- Where a select's arguments have its options. One table serves all its requests.
-local SELECT_OPTIONS = 6
+-- Where a select's arguments have its conditions and its options. All its requests share both.
+local SELECT_CONDITIONS, SELECT_OPTIONS = 5, 6
 -- An instance that had no views is asked again after this many seconds.
 local RECHECK_PAUSE = 10
 
@@ -113,7 +114,9 @@ return function(router, method, args, opts, _, replicaset, direct)
     local key = args[2] == SELECT and args[SELECT_OPTIONS] or opts
     local scan = open[key]
     if not scan then
-        scan = router:new_scan(MODES[method], 'view_crud') --[[@as vshard.CrudScan]]
+        local most_rows = args[2] == SELECT and plans.most_rows(args[SELECT_CONDITIONS])
+        local command = most_rows and most_rows <= key.limit and 'view_crud_once' or 'view_crud'
+        scan = router:new_scan(MODES[method], command) --[[@as vshard.CrudScan]]
         local viewless = router.viewless
         if viewless and viewless.link.state == 'open' and host.clock() < viewless.recheck_at then
             scan.state = 'direct'

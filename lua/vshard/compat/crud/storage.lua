@@ -3,37 +3,7 @@
 
 local crud = require('vshard.compat.crud')
 local errors = require('vshard.error')
-
----@type { gen_func: function?, current_run: fun(): vshard.ViewRun? }
-local hook = require('vshard.reload').keep('compat.crud.filters', {})
-
----@param space any
----@param filter? fun(row: any): boolean, boolean Whether a row matches, and whether to stop.
----@param err any
----@return function?, any
-local function restrict(space, filter, err)
-    local run = hook.current_run()
-    if not (filter and run) then
-        return filter, err
-    end
-    local is_visible = run:row_test(space)
-    return function(row)
-        local is_match, is_end = filter(row)
-        return is_match and is_visible(row), is_end
-    end
-end
-
----`select` and `count` look up the maker of their filter at each request.
-local function hook_filters()
-    local filters = package.loaded['crud.compare.filters']
-    local make = filters.gen_func --[[@as function]]
-    if make ~= hook.gen_func then
-        function hook.gen_func(space, ...)
-            return restrict(space, make(space, ...))
-        end
-        filters.gen_func = hook.gen_func
-    end
-end
+local filters = require('vshard.compat.crud.filters')
 
 ---By crud's function, what becomes of its first result.
 ---@type table<string, fun(run: vshard.ViewRun, args: any[], result: any): any>
@@ -80,18 +50,43 @@ local function serve(run, args)
     return amend(run, args, rawget(_G, '_crud').call_on_storage(unpack(args)))
 end
 
----Makes the command, which returns or raises what crud's function does.
----@param view table The module of lua/vshard/storage/call/view.lua.
----@return fun(ticket: table, args: any[]): ...
-return function(view)
-    hook.current_run = view.current
-    return function(ticket, args)
-        if not (rawget(_G, '_crud') or {}).call_on_storage then
-            box.error(box.error.NO_SUCH_PROC, crud.ENTRY)
-        elseif not crud.is_recognised() then
-            error(errors.new('CRUD_UNGUARDED', 'this storage has a crud other than 1.7'), 0)
-        end
-        hook_filters()
-        return view.run(ticket, serve, args)
+---For a select that takes no more rows than one page has. crud would ask for the next page all the
+---same, and the view would keep its buckets for a scan that has ended.
+---@param run vshard.ViewRun
+---@param cursor? table
+---@param ... any
+---@return any ...
+local function end_select(run, cursor, ...)
+    if cursor then
+        run.has_more, cursor.is_end, cursor.after_tuple = false, true, nil
     end
+    return cursor, ...
+end
+
+---@param run vshard.ViewRun
+---@param args any[]
+---@return any ...
+local function serve_only_page(run, args)
+    return end_select(run, serve(run, args))
+end
+
+---@alias vshard.CrudCommand fun(ticket: table, args: any[]): ...
+
+---Makes the commands, which return or raise what crud's function does.
+---@param view table The module of lua/vshard/storage/call/view.lua.
+---@return vshard.CrudCommand any_request, vshard.CrudCommand only_page
+return function(view)
+    local function command(job)
+        return function(ticket, args)
+            local globals = rawget(_G, '_crud')
+            if not (globals and globals.call_on_storage) then
+                box.error(box.error.NO_SUCH_PROC, crud.ENTRY)
+            elseif not crud.is_recognised() then
+                error(errors.new('CRUD_UNGUARDED', 'this storage has a crud other than 1.7'), 0)
+            end
+            filters.follow(view.current)
+            return view.run(ticket, job, args)
+        end
+    end
+    return command(serve), command(serve_only_page)
 end

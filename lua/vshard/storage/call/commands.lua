@@ -139,11 +139,11 @@ end
 -- The requests of scans. What they return or raise reaches the router as it is.
 ---@type table<string, function>
 local SCANS = {
-    view_crud = require('vshard.compat.crud.storage')(view),
     view_map = function(ticket, request)
         return view.run(ticket, map_in_view, request)
     end,
 }
+SCANS.view_crud, SCANS.view_crud_once = require('vshard.compat.crud.storage')(view)
 
 -- Their callers overlook a `nil, err`, so their refusals must be raised.
 local RAISES =

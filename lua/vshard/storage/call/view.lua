@@ -10,10 +10,11 @@ local visible = require('vshard.storage.bucket.rows.visible')
 
 ---@class vshard.ViewRun
 ---@field id integer
+---@field fiber integer
 ---@field has_more? boolean Its job sets this if the scan will ask for another page.
----@field private hidden table<integer, true>
+---@field private hidden? table<integer, true>
 ---@field private count integer Of those.
----@field private changes? integer `buckets.changes` when they were last fetched.
+---@field private changes integer `buckets.changes` when they were last fetched.
 ---@field private shown? table<integer, boolean>
 local Run = require('vshard.reload').class('ViewRun')
 
@@ -27,10 +28,11 @@ function Run:hidden_buckets()
     if self.changes ~= buckets.changes then
         self.changes = buckets.changes
         for _, id in ipairs(state.core:hidden_buckets(self.id, self.count)) do
+            self.hidden = self.hidden or {}
             self.hidden[id], self.count = true, self.count + 1
         end
     end
-    return self.count > 0 and self.hidden or nil
+    return self.hidden
 end
 
 ---Whether this instance answers for the bucket.
@@ -44,7 +46,7 @@ function Run:shows(id)
     return self.shown[id]
 end
 
-Run.row_test, Run.count_rows = visible.test, visible.count
+Run.row_test, Run.restrict, Run.count_rows = visible.test, visible.restrict, visible.count
 
 local view = {}
 
@@ -59,7 +61,7 @@ end
 ---@param ... any
 ---@return any ...
 local function finish(run, ok, ...)
-    runs[fiber.id()] = nil
+    runs[run.fiber] = nil
     local _, refusal = state.core:end_view(run.id, run.has_more == true)
     if refusal or not ok then
         error(refusal or ..., 0)
@@ -83,8 +85,8 @@ function view.run(ticket, job, args)
     if refusal then
         error(refusal, 0)
     end
-    local run = setmetatable({ id = id, hidden = {}, count = 0 }, Run)
-    runs[fiber.id()] = run
+    local run = setmetatable({ id = id, fiber = fiber.id(), count = 0, changes = -1 }, Run)
+    runs[run.fiber] = run
     return finish(run, pcall(job, run, args))
 end
 

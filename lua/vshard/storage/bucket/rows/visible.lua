@@ -2,6 +2,7 @@
 -- transfer, and is not hidden.
 
 local breathe = require('vshard.storage.bucket.breathe')
+local buckets = require('vshard.storage.bucket.records')
 local scan = require('vshard.storage.bucket.rows.scan')
 local shard_index = require('vshard.storage.bucket.rows.shard_index')
 local state = require('vshard.storage.state')
@@ -40,6 +41,27 @@ function visible.test(run, space)
             return false
         end
         return true
+    end
+end
+
+---Whether a row matches, and whether to stop.
+---@alias vshard.RowFilter fun(row: any): boolean, boolean
+
+---A filter that also matches no hidden row.
+---@param run vshard.ViewRun
+---@param space any
+---@param filter vshard.RowFilter
+---@return vshard.RowFilter
+function visible.restrict(run, space, filter)
+    local is_visible
+    local clear_at = not run:hidden_buckets() and buckets.changes
+    return function(row)
+        if clear_at == buckets.changes then
+            return filter(row)
+        end
+        is_visible = is_visible or visible.test(run, space)
+        local is_match, is_end = filter(row)
+        return is_match and is_visible(row), is_end
     end
 end
 
