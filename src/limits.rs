@@ -52,3 +52,15 @@ pub const CHANGED_KEY_BYTES: usize = 64 * MIB;
 
 /// The file of late writes, so that a job which never stops cannot fill the disk.
 pub const LATE_WRITE_BYTES: usize = 64 * MIB;
+
+/// An idempotency key. Each receipt holds its own.
+pub const KEY_BYTES: usize = 256;
+
+/// The result that a receipt holds. A larger one reaches its first caller, and no repeat.
+pub const RESULT_BYTES: usize = 64 * 1024;
+
+/// Seconds for which a call is sent again. Its receipt must last as long, whatever its timeout.
+pub const RETRY_SECONDS: f64 = 3600.0;
+
+/// Seconds for which an idempotency key can be remembered.
+pub const KEY_SECONDS: f64 = 7.0 * 86_400.0;

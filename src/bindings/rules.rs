@@ -45,10 +45,11 @@ pub fn export(exports: &Exports) -> Result<()> {
     })?;
     exports.function(
         "retry",
-        |lua, (failure, is_write, is_auto, number): (Value, bool, bool, u32)| {
+        |lua, (failure, is_write, is_auto, number, has_receipt): (Value, bool, bool, u32, bool)| {
             let decision = retry::decide(Attempt {
                 is_write,
                 is_auto,
+                has_receipt,
                 failure: lua.from_value(failure)?,
                 number,
             });

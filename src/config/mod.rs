@@ -75,6 +75,13 @@ pub struct Config {
     pub sync_timeout: f64,
     /// How long a new master waits for the others' changes before it takes writes.
     pub master_catch_up_timeout: f64,
+    /// An elected leader that is told to stop hands over first.
+    pub shutdown_switchover: bool,
+    /// A candidate asks for an election once the leader's process is known to be gone.
+    pub quick_election: bool,
+    /// A router gives `retry` to crud's writes of one row.
+    pub crud_retry: bool,
+    pub idempotency_key_lifetime: f64,
     pub connection_outdate_delay: Option<f64>,
     pub connection_fetch_schema: bool,
     pub failover: Failover,

@@ -29,6 +29,10 @@ const WEIGHT: Kind<f64> = Kind {
     allowed: "a finite number, 0 or more",
     read: |value| (NON_NEGATIVE.read)(value).filter(|weight| weight.is_finite()),
 };
+const LIFETIME: Kind<f64> = Kind {
+    allowed: "a number of seconds above 0, and at most a week",
+    read: |value| (POSITIVE.read)(value).filter(|seconds| *seconds <= limits::KEY_SECONDS),
+};
 const AUTO: Kind<()> =
     Kind { allowed: "'auto'", read: |value| (value.as_str() == Some("auto")).then_some(()) };
 const FAILOVER_MODE: Kind<FailoverMode> =
@@ -101,6 +105,10 @@ pub(super) fn read_root(root: &mut Table) -> Parsed {
         rebalancer_max_bytes_per_second: root.get("rebalancer_max_bytes_per_second", &POSITIVE),
         sync_timeout: root.get("sync_timeout", &NON_NEGATIVE).unwrap_or(1.0),
         master_catch_up_timeout: root.get("master_catch_up_timeout", &NON_NEGATIVE).unwrap_or(10.0),
+        shutdown_switchover: root.get("shutdown_switchover", &FLAG).unwrap_or(true),
+        quick_election: root.get("quick_election", &FLAG).unwrap_or(true),
+        crud_retry: root.get("crud_retry", &FLAG).unwrap_or(false),
+        idempotency_key_lifetime: root.get("idempotency_key_lifetime", &LIFETIME).unwrap_or(600.0),
         connection_outdate_delay: root.get("connection_outdate_delay", &NON_NEGATIVE),
         connection_fetch_schema: root.get("connection_fetch_schema", &FLAG).unwrap_or(true),
         failover: Failover {

@@ -80,14 +80,16 @@ pub trait Peers: Network {
         mut job: impl AsyncFnMut(Self::Link) -> Result<T>,
     ) -> Result<T> {
         let is_auto = config.sharding.get(replicaset).is_some_and(|r| r.master == MasterMode::Auto);
-        let mut attempt = Attempt { is_write: true, is_auto, failure: Failure::Other, number: 0 };
+        let mut number = 0;
         loop {
             let error = match job(self.identified_link(replicaset, None, deadline).await?).await {
                 Err(error) if error.code() == Code::NonMaster => error,
                 result => return result,
             };
-            (attempt.failure, attempt.number) = (Failure::NotMaster, attempt.number + 1);
-            let decision = retry::decide(attempt);
+            number += 1;
+            let (failure, has_receipt) = (Failure::NotMaster, false);
+            let decision =
+                retry::decide(Attempt { is_write: true, is_auto, has_receipt, failure, number });
             let pause = decision.pause;
             if decision.next != Next::Retry || self.after(2 * pause) >= deadline {
                 return Err(error);

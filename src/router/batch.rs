@@ -1,7 +1,7 @@
 //! `callrw_many` and `callro_many`: many routed calls, in one request to each replicaset. The
 //! requests run side by side, so a replicaset in trouble holds up no other. The calls to one
-//! bucket stay together and in order, and only those that a storage has refused are sent again.
-//! crud's batches are sent in the same way, with a row for a call.
+//! bucket stay together and in order, and only those that a storage has refused are sent again,
+//! unless they have receipts. crud's batches are sent in the same way, with a row for a call.
 
 use std::time::Duration;
 
@@ -268,7 +268,8 @@ impl<C: Cluster, B: Batch<LinkOf<C>>> Sender<'_, C, B> {
 
     fn decide(&self, peer: &Peer<LinkOf<C>>, failure: Failure, number: u32) -> Decision {
         let (is_write, is_auto) = (self.mode.is_write, peer.is_auto);
-        retry::decide(Attempt { is_write, is_auto, failure, number })
+        let has_receipt = self.mode.has_receipts;
+        retry::decide(Attempt { is_write, is_auto, has_receipt, failure, number })
     }
 
     /// Sends the calls that an answer refuses again, if there is time. The others have ended.

@@ -24,6 +24,8 @@ pub struct Mode {
     pub is_balanced: bool,
     /// No replica will do but one whose [`Peer::is_ours`] is set.
     pub needs_reads: bool,
+    /// Each write commits together with a receipt, so it may be sent again.
+    pub has_receipts: bool,
 }
 
 /// An open link, with what the router believed of its instance when it was chosen.

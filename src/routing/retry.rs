@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub enum Failure {
     /// The request never left whole.
     Unsent,
-    /// The connection broke after the request left.
+    /// The connection broke after the request left, or the storage cannot tell what became of it.
     Lost,
     /// No reply in the time given to one attempt.
     TimedOut,
@@ -30,6 +30,8 @@ pub struct Attempt {
     pub is_write: bool,
     /// The replicaset has `master = 'auto'`.
     pub is_auto: bool,
+    /// The write commits together with a receipt, so that it takes effect once.
+    pub has_receipt: bool,
     pub failure: Failure,
     /// Counted from 1 within one call.
     pub number: u32,
@@ -59,6 +61,7 @@ pub fn decide(attempt: Attempt) -> Decision {
     use Failure::*;
     let next = match attempt.failure {
         Other => Next::Return,
+        Lost | NotMaster if attempt.has_receipt => Next::Retry,
         // It may have run, and a write must not run twice.
         Lost | TimedOut if attempt.is_write => Next::Return,
         // Only a new config can name another master.
@@ -89,7 +92,7 @@ mod tests {
     use super::*;
 
     fn attempt(is_write: bool, failure: Failure, number: u32) -> Decision {
-        decide(Attempt { is_write, is_auto: true, failure, number })
+        decide(Attempt { is_write, is_auto: true, has_receipt: false, failure, number })
     }
 
     #[test]

@@ -1,8 +1,9 @@
 //! What is known of one replicaset at one moment. A view is replaced whole, never edited.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::config::InstanceId;
+use crate::protocol::wire::Life;
 
 /// Why an instance cannot serve. The text completes a sentence that begins with its name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
@@ -13,6 +14,15 @@ pub struct Trouble {
     /// Present if the instance lacks the name that the config gives it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wrong_name: Option<WrongName>,
+    /// Its machine has answered that nothing listens at its address.
+    pub is_refused: bool,
+}
+
+/// What an instance said of itself when it last answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastWord {
+    pub term: u64,
+    pub life: Life,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -40,7 +50,7 @@ pub enum TroubleKind {
 
 impl Trouble {
     pub fn new(kind: TroubleKind, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), wrong_name: None }
+        Self { kind, text: text.into(), wrong_name: None, is_refused: false }
     }
 }
 
@@ -56,6 +66,10 @@ pub struct InstanceView {
     pub switchover: Option<u64>,
     /// The instance that it has handed the role over to.
     pub successor: Option<InstanceId>,
+    /// Present while it is connected, if it is one that announces its own stop.
+    pub life: Option<Life>,
+    /// It outlasts the connection.
+    pub last_word: Option<LastWord>,
     /// It runs this implementation, and so understands its extra sub-commands.
     pub is_ours: bool,
     /// It serves `call_on_rows`.
@@ -88,6 +102,7 @@ impl InstanceView {
     /// 0 is healthy. The others are a last resort, in this order.
     fn health(&self) -> u8 {
         match self {
+            Self { life: Some(life), .. } if *life != Life::Running => 4,
             Self { trouble: Some(_), .. } => 3,
             Self { is_slow: true, .. } => 2,
             Self { is_lagging: true, .. } => 1,

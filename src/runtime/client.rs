@@ -128,8 +128,9 @@ pub struct Client {
 impl Client {
     /// `features` are the optional parts of the protocol that the caller can decode.
     pub async fn connect(endpoint: &Endpoint, features: &[u8]) -> Result<Self, Trouble> {
-        let stream = Stream::connect(&endpoint.uri).await.map_err(|error| {
-            Trouble::new(TroubleKind::Unreachable, format!("is unreachable: {error}"))
+        let stream = Stream::connect(&endpoint.uri).await.map_err(|error| Trouble {
+            is_refused: error.kind() == io::ErrorKind::ConnectionRefused,
+            ..Trouble::new(TroubleKind::Unreachable, format!("is unreachable: {error}"))
         })?;
         let mut client = Self {
             stream,

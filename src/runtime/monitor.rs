@@ -13,6 +13,7 @@ use crate::config::{Endpoint, Failover, InstanceId, seconds};
 use crate::iproto::reply::Reply;
 use crate::iproto::request::Request;
 use crate::iproto::{feature, key, kind};
+use crate::protocol::wire::Life;
 use crate::routing::view::{Trouble, TroubleKind};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
@@ -23,6 +24,8 @@ const SHORTEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The search's safety net stays in place however rare the health checks are.
 const LONGEST_SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 const LONG_POLL_SECONDS: f64 = 5.0;
+/// An instance that is stopping waits for its callers to hear of each step, so it is asked often.
+const STOPPING_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Our storages broadcast the first. The others come from Tarantool itself.
 const EVENT_KEYS: [&str; 3] = ["vshard.role", "box.status", "box.election"];
@@ -51,6 +54,7 @@ pub struct Extended {
     is_taking_over: Option<bool>,
     pub switchover: Option<u64>,
     pub successor: Option<InstanceId>,
+    pub life: Option<Life>,
     #[serde(default)]
     pub has_row_calls: bool,
 }
@@ -199,6 +203,7 @@ struct Talk {
     /// The last answer: whether it is master, and whether it is ours.
     known: Option<(bool, bool)>,
     was_taking_over: bool,
+    is_stopping: bool,
     election_term: u64,
     unacknowledged: Option<&'static str>,
 }
@@ -221,6 +226,7 @@ impl Talk {
             next_long_poll: now,
             known: None,
             was_taking_over: false,
+            is_stopping: false,
             election_term: 0,
             unacknowledged: None,
         }
@@ -246,8 +252,10 @@ impl Talk {
                 Some((client.send_call(SERVICE, info_args("extended", 0.0)).await?, now));
             return Ok(());
         }
-        let needs_long_poll =
-            monitor.is_searching && !client.has_watchers && self.long_poll.is_none();
+        let needs_long_poll = monitor.is_searching
+            && !client.has_watchers
+            && self.long_poll.is_none()
+            && !self.is_stopping;
         match self.known {
             Some((is_master, true)) if needs_long_poll && now >= self.next_long_poll => {
                 let mut args = vec!["role_wait".into(), is_master.into(), LONG_POLL_SECONDS.into()];
@@ -279,7 +287,7 @@ impl Talk {
             }
         } else if self.long_poll.take_if(|sync| *sync == reply.sync).is_some() {
             match first_result::<String>(reply).as_deref() {
-                Ok("changed") => self.ask_now(),
+                Ok("changed" | "stopping") => self.ask_now(),
                 Ok("unchanged") => {}
                 _ => self.next_long_poll = Instant::now() + monitor.interval(),
             }
@@ -317,6 +325,11 @@ impl Talk {
                 check_name(&monitor.endpoint, info.name.as_deref())?;
                 self.known = Some((info.is_master, info.extended.is_some()));
                 self.was_taking_over = info.is_taking_over();
+                let life = info.extended.as_ref().and_then(|more| more.life);
+                self.is_stopping = life.is_some_and(|life| life != Life::Running);
+                if self.is_stopping {
+                    self.next_question = self.next_question.min(Instant::now() + STOPPING_INTERVAL);
+                }
                 if let Some(lag) = info.lag() {
                     monitor.report(Observation::Lag(lag));
                 }

@@ -12,7 +12,7 @@ use super::mailbox::Mailbox;
 use super::monitor::{Monitor, Observation, Prompts};
 use crate::config::{Config, Endpoint, Failover, InstanceId, MasterMode, Replicaset, ReplicasetId};
 use crate::routing::search::{MasterSearch, Role};
-use crate::routing::view::{InstanceView, ReplicasetView, TroubleKind};
+use crate::routing::view::{InstanceView, LastWord, ReplicasetView, TroubleKind};
 
 const RESTART_PAUSE: Duration = Duration::from_millis(200);
 
@@ -147,7 +147,10 @@ impl Watch {
             Observation::Answered { info, term, asked_at } => {
                 self.controls.timeouts[number].store(0, Relaxed);
                 let is_taking_over = info.is_taking_over();
+                let life = info.extended.as_ref().and_then(|more| more.life);
                 *instance = InstanceView {
+                    life,
+                    last_word: life.map(|life| LastWord { term, life }),
                     is_connected: true,
                     is_master: info.is_master,
                     is_taking_over,
@@ -170,7 +173,8 @@ impl Watch {
                 instance.trouble = Some(trouble);
             }
             Observation::Trouble(trouble) => {
-                *instance = InstanceView { trouble: Some(trouble), ..InstanceView::default() };
+                let (trouble, last_word) = (Some(trouble), instance.last_word);
+                *instance = InstanceView { trouble, last_word, ..InstanceView::default() };
                 search.lost(number, origin.elapsed());
             }
         }

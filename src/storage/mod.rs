@@ -12,15 +12,18 @@ mod by_hand;
 pub mod collector;
 mod condition;
 pub mod context;
+pub mod election;
 pub mod host;
 pub mod journal;
 pub mod reads;
 pub mod rebalancer;
+pub mod receipts;
 pub mod records;
 pub mod recovery;
 pub mod replication;
 pub mod role;
 pub mod serve;
+pub mod stop;
 pub mod switchover;
 pub mod take_over;
 pub mod transfer;
@@ -38,6 +41,7 @@ use crate::storage::collector::late::LateWrites;
 use crate::storage::context::Context;
 use crate::storage::context::place::Place;
 use crate::storage::context::service::Service;
+use crate::storage::election::QuickElection;
 use crate::storage::host::Host;
 use crate::storage::journal::Journal;
 use crate::storage::reads::map::MapRequests;
@@ -48,6 +52,7 @@ use crate::storage::rebalancer::Rebalancer;
 use crate::storage::rebalancer::mover::Mover;
 use crate::storage::rebalancer::report::LoadReporter;
 use crate::storage::rebalancer::sizes::Sizes;
+use crate::storage::receipts::Receipts;
 use crate::storage::records::Records;
 use crate::storage::recovery::Recovery;
 use crate::storage::recovery::ask::Inquiry;
@@ -55,6 +60,7 @@ use crate::storage::recovery::restate::Restater;
 use crate::storage::replication::lease::Leases;
 use crate::storage::replication::replicas::Replicas;
 use crate::storage::role::Role;
+use crate::storage::stop::Stop;
 use crate::storage::switchover::Switchover;
 use crate::storage::switchover::promotion::Promotion;
 use crate::storage::switchover::resign::Resignation;
@@ -93,6 +99,9 @@ pub struct Storage<H: Host> {
     pub resignation: Rc<Resignation<H>>,
     pub promotion: Rc<Promotion<H>>,
     pub switchover: Rc<Switchover<H>>,
+    pub receipts: Rc<Receipts<H>>,
+    pub election: Rc<QuickElection<H>>,
+    pub stop: Rc<Stop<H>>,
     pub sizes: Rc<Sizes<H>>,
     pub mover: Rc<Mover<H>>,
     pub loads: Rc<LoadReporter<H>>,
@@ -126,6 +135,7 @@ impl<H: Host> Storage<H> {
             &context, &role, &records, &catch_up, &recovery, &collector, &sessions, &witnesses,
             &turns,
         );
+        let receipts = Receipts::new(&context);
         let capacity = Capacity::new(&context, &replicas);
         let intakes = Intakes::new(
             &context,
@@ -135,6 +145,7 @@ impl<H: Host> Storage<H> {
             &journal,
             &late_writes,
             &collector,
+            &receipts,
             &turns,
             &capacity,
         );
@@ -153,6 +164,8 @@ impl<H: Host> Storage<H> {
         let promotion = Promotion::new(&context, &role);
         let switchover =
             Switchover::new(&context, &role, &replicas, &turns, &writers, &resignation, &promotion);
+        let election = QuickElection::new(&context, &role, &replicas);
+        let stop = Stop::new(&context, &role, &records, &replicas, &turns, &intakes, &switchover);
         let sizes = Sizes::new(&context, &role, &records);
         let mover = Mover::new(&context, &role, &records, &sender);
         let loads = LoadReporter::new(&context, &role, &records, &catch_up, &recovery, &mover);
@@ -184,6 +197,9 @@ impl<H: Host> Storage<H> {
             resignation,
             promotion,
             switchover,
+            receipts,
+            election,
+            stop,
             sizes,
             mover,
             loads,
@@ -242,6 +258,7 @@ impl<H: Host> Storage<H> {
         self.catch_up.run_if(is_master && !role.is_caught_up());
         self.recovery.run_if(is_master);
         self.collector.run_if(is_master);
+        self.receipts.run_if(is_master);
         self.restater.run_if(is_master && role.is_caught_up());
         self.mover.run_mover();
         self.rebalancer.place_rebalancer(is_open);

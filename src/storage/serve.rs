@@ -115,6 +115,9 @@ serve! { storage, session;
     FindRows { index, ids, keys } => {
         find_all(&storage.host, index, &ids, &keys).await
     }
+    GetLeaderReport { term } => {
+        Ok(storage.election.report(term))
+    }
     GetMemory {} => {
         Ok(storage.host.memory())
     }

@@ -73,7 +73,8 @@ impl Process {
         let facts = ledger.facts.iter().filter(|fact| {
             !fact.is_changing && fact.is_certain() && fact.written.is_none_or(has_arrived)
         });
-        let rows: Vec<_> = facts.filter_map(|f| f.row).filter(|row| row.bucket == bucket).collect();
+        let is_free = |row: &Row| row.bucket == bucket && !ledger.receipts.contains_key(&row.key);
+        let rows: Vec<_> = facts.filter_map(|f| f.row).filter(is_free).collect();
         if let Some(row) = rows.iter().find(|row| database.tables.rows.get(&row.key) != Some(row)) {
             let text = format!("host {} takes a write, but lacks {row:?}", self.id);
             self.world.violate(Invariant::NoRowLost, text);
@@ -82,7 +83,7 @@ impl Process {
     }
 
     /// One of the kinds of write. It may move a row to the bucket `other`.
-    fn compose(&self, bucket: BucketId, other: BucketId, version: u32) -> Vec<Statement> {
+    pub fn compose(&self, bucket: BucketId, other: BucketId, version: u32) -> Vec<Statement> {
         let (world, mut rows) = (&self.world, self.free_rows(bucket));
         let set = |row: Row| Statement::SetRow(row.key, Some(Row { version, ..row }));
         let mut take = || (!rows.is_empty()).then(|| rows.swap_remove(world.below(rows.len())));

@@ -87,6 +87,8 @@ pub struct Database {
     pub asynchronous: Vec<(Rc<Entry>, Vec<Statement>)>,
     /// Of the last election that it knows of.
     pub term: u64,
+    /// The winner of that election.
+    pub leader_seat: usize,
     /// The last of its own transactions that it has begun to confirm.
     pub confirmed: u64,
     /// The seats whose replication to here has stopped at a conflict.

@@ -77,6 +77,7 @@ impl World {
     /// An instance has written the entry that ends an election.
     pub fn follow_election(&self, host: HostId, promotion: &Entry, position: Clock) {
         self.database(host).term = promotion.term;
+        self.database(host).leader_seat = promotion.origin % SEATS;
         self.roll_back_while(host, |entry| !entry.is_in(position));
         self.commit_while(host, |_| true);
         let mut database = self.database(host);

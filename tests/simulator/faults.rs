@@ -18,6 +18,10 @@ pub enum Fault {
     Partition,
     Isolation,
     Crash,
+    /// It is told to stop, and is started again.
+    Stop,
+    /// A firewall refuses the connections between the leader and one follower.
+    Rejection,
     Freeze,
     LaggingReplica,
     /// By `read_only`, a config or an election, with no regard for what is under way.
@@ -38,11 +42,13 @@ pub enum Fault {
     Pin,
 }
 
-pub const ALL: [Fault; 17] = [
+pub const ALL: [Fault; 19] = [
     LostConnection,
     Partition,
     Isolation,
     Crash,
+    Stop,
+    Rejection,
     Freeze,
     LaggingReplica,
     MasterSwitch,
@@ -124,7 +130,7 @@ impl World {
     }
 
     /// Two hosts, or with one the same as the other all hosts, cannot hear each other for a while.
-    fn cut_off(self: &Rc<Self>, victim: HostId, peer: HostId, duration: Time) {
+    pub fn cut_off(self: &Rc<Self>, victim: HostId, peer: HostId, duration: Time) {
         let notice = move |world: &Self, is_quiet| {
             let storages = [victim, peer].into_iter().filter(|&host| host < world.routers().start);
             storages.for_each(|host| world.announce(host, is_quiet));
@@ -202,6 +208,8 @@ impl World {
                 self.after(duration, move |world| world.restart(victim));
                 fail_over();
             }
+            Stop => self.stop(victim, duration)?,
+            Rejection => self.reject(victim, successor?, duration)?,
             Freeze => {
                 extend(&self.scheduler.frozen_until[victim]);
                 self.cut_off(victim, victim, duration);

@@ -11,7 +11,7 @@ use vshard::protocol::vclock::Vclock;
 use vshard::protocol::wire::{Found, Index, Rows};
 use vshard::rebalancer::size::{Memory, Size};
 use vshard::storage::host::{
-    Candidacy, Change, Chunk, Election, Key, LateRows, Logged, RecordStore, Replication,
+    Candidacy, Change, Chunk, Election, Key, LateRows, Logged, Loss, RecordStore, Replication,
     RoleControl, RoleState, RowReader, RowWriter, Scales, Space, StoredPlan, Stream, Tasks,
     Weighing, WriteLog,
 };
@@ -38,7 +38,7 @@ impl Process {
     }
 
     /// Returns what a read has found: at once as from memtx, or later as from a disk.
-    async fn deliver<T>(&self, found: T) -> Result<T> {
+    pub async fn deliver<T>(&self, found: T) -> Result<T> {
         if self.world.chance(self.world.faults.yield_percent) {
             self.world.tempt_fate(self.id);
             self.sleep(self.world.delay()).await;
@@ -66,7 +66,7 @@ impl RowReader for Process {
 
     fn spaces(&self) -> Vec<Space> {
         let hides_writes = self.world.faults.hides_writes;
-        vec![Space { name: SPACE.to_owned(), is_logged: true, hides_writes }]
+        vec![Space { name: SPACE.to_owned(), is_logged: true, hides_writes, has_receipts: false }]
     }
 
     fn check_spaces(&self, _: &[String]) -> Result {
@@ -221,8 +221,8 @@ impl WriteLog for Process {
 impl RoleControl for Process {
     fn publish(&self, role_state: RoleState) {
         let old = self.role_state.replace(role_state);
-        if (old.says_master, old.is_taking_over)
-            != (role_state.says_master, role_state.is_taking_over)
+        if (old.says_master, old.is_taking_over, old.life)
+            != (role_state.says_master, role_state.is_taking_over, role_state.life)
         {
             trace!(self.world, "host {} is now {role_state:?}", self.id);
             self.world.announce(self.id, false);
@@ -268,6 +268,26 @@ impl RoleControl for Process {
         self.deliver(()).await?;
         self.follow_role();
         if world.is_writable(self.id) { Ok(()) } else { Err(failure("it stays read-only")) }
+    }
+
+    async fn ask_for_election(&self) -> Result {
+        self.check_leader_is_gone();
+        self.world.count("quick elections");
+        self.world.groups[self.replicaset()].has_been_overruled.set(true);
+        self.promote().await
+    }
+
+    fn leader(&self) -> Option<InstanceId> {
+        let leader = self.replicaset() * SEATS + self.world.database(self.id).leader_seat;
+        (leader != self.id).then(|| instance_id(leader))
+    }
+
+    fn is_candidate(&self) -> bool {
+        self.world.has_elections(self.id) && !self.world.machines[self.id].is_read_only.get()
+    }
+
+    fn has_requests(&self) -> bool {
+        self.references.borrow().values().any(|it| it.reads + it.writes > 0)
     }
 
     fn candidacy(&self) -> Candidacy {
@@ -353,6 +373,10 @@ impl Replication for Process {
 
     fn is_down(&self, instance: &InstanceId) -> bool {
         self.has_lost(number(instance.as_str()))
+    }
+
+    fn loss(&self, instance: &InstanceId) -> Option<Loss> {
+        self.loss_of(number(instance.as_str()))
     }
 
     fn number(&self) -> u32 {

@@ -41,6 +41,12 @@ pub enum Invariant {
     AuthorityLast,
     /// The collector deletes a record only once the replicas have it as `garbage`.
     GarbageFirst,
+    /// Nobody asks for an election while the leader's process lives.
+    NoLeaderDeposed,
+    /// An instance that is told to stop has done so within Tarantool's shutdown timeout.
+    StopsInTime,
+    /// A repeat is answered only from a receipt that is committed.
+    ConfirmedReceipts,
     NoPanic,
     NoBusyLoop,
     /// The rest hold once faults stop. The owner has every row as it was last written and no

@@ -47,7 +47,9 @@ pub struct Ledger {
     /// By key.
     pub facts: Vec<Fact>,
     /// For each call, whether it has been committed.
-    calls: Vec<bool>,
+    pub calls: Vec<bool>,
+    /// The rows that are receipts, each with the time at which it expires.
+    pub receipts: BTreeMap<Key, Time>,
     /// The one session, which all routers share, and when each of its writes was acknowledged.
     pub token: Token,
     pub acknowledged: BTreeMap<u32, Time>,

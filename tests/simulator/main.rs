@@ -22,6 +22,7 @@ mod network;
 mod one_blow;
 mod operator;
 mod process;
+mod receipts;
 mod replication;
 mod router;
 mod rows;
@@ -29,6 +30,7 @@ mod scale;
 mod scenario;
 mod scheduler;
 mod search;
+mod stops;
 mod tables;
 mod views;
 mod world;
@@ -67,7 +69,11 @@ const DEEDS: &[&str] = &[
     "map-reduce calls on some buckets",
     "map-reduce calls under shared references",
     "refused calls of batches",
+    "quick elections",
     "reads",
+    "repeats answered from a receipt",
+    "stops",
+    "stops of a master",
     "resignations",
     "switchovers",
     "switchovers through a router",
@@ -147,6 +153,23 @@ fn a_transfer_survives_every_blow_at_every_step() {
                 }
             };
             assert!(struck.inspect(check).count() >= 10, "a transfer has more steps than that");
+        }
+    }
+}
+
+#[test]
+fn no_write_fails_at_whichever_step_an_elected_leader_stops_or_crashes() {
+    for (seed, kind) in (0..2).flat_map(|seed| stops::KINDS.map(|kind| (seed, kind))) {
+        for is_at_source in [true, false] {
+            let blows = (1..).map(|step| stops::Blow { kind, is_at_source, step });
+            let outcomes = blows.map(|blow| (blow, stops::run(seed, blow, false)));
+            let struck = outcomes.take_while(|(_, outcome)| !outcome.counts.contains_key(MISSED));
+            let check = |(blow, outcome): &(stops::Blow, Outcome)| {
+                if outcome.violation.is_some() {
+                    panic!("{blow:?}: {:?}", stops::run(seed, *blow, true).violation);
+                }
+            };
+            assert!(struck.inspect(check).count() >= 10, "the writes alone have more steps");
         }
     }
 }

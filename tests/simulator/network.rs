@@ -27,6 +27,8 @@ pub struct Path {
     pub stalled_until: Time,
     /// Replication has lost its connection, and makes another then.
     pub resumes_at: Time,
+    /// While it is stalled, a firewall refuses connections on it until then.
+    pub rejects_until: Time,
 }
 
 #[derive(Default)]
@@ -98,6 +100,17 @@ impl World {
 
     pub fn is_in_reach(&self, from: HostId, to: HostId) -> bool {
         self.is_up(to) && self.answers_at(from, to) <= self.now()
+    }
+
+    pub fn is_rejected(&self, a: HostId, b: HostId) -> bool {
+        self.path(a, b).rejects_until > self.now()
+    }
+
+    /// An instance that is stopping keeps its connections, and accepts no more.
+    pub fn refuses(&self, from: HostId, to: HostId) -> bool {
+        let is_connected =
+            || self.process(from).is_some_and(|p| p.connections.borrow().contains_key(&to));
+        self.is_rejected(from, to) || self.is_stopping(to) && !is_connected()
     }
 
     /// When a message that leaves now arrives, behind the one that arrives at `last`.
@@ -260,6 +273,9 @@ impl Link for Socket {
 
 impl Process {
     pub fn open_connection(&self, server: &Process) {
+        if self.world.refuses(self.id, server.id) {
+            return;
+        }
         let session = &self.world.wires.last_session;
         session.update(|session| session + 1);
         self.connections.borrow_mut().entry(server.id).or_insert_with(|| {
@@ -302,7 +318,9 @@ impl Process {
                     reason: String::new(),
                 });
             }
-            if let Some(target) = target.filter(|&target| world.is_in_reach(self.id, target)) {
+            let accepts =
+                |&to: &HostId| world.is_in_reach(self.id, to) && !world.refuses(self.id, to);
+            if let Some(target) = target.filter(accepts) {
                 self.sleep(world.delay()).await;
                 world.process(target).inspect(|server| self.open_connection(server));
             } else {

@@ -29,6 +29,7 @@ const CONNECT_SHARE: f64 = 0.25;
 pub fn failure_of(error: &Error) -> Failure {
     match error.code() {
         _ if error.origin() == Origin::Here => Failure::Lost,
+        Code::OutcomeUnknown => Failure::Lost,
         Code::ReplicaIsBehind => Failure::Behind,
         Code::NonMaster => Failure::NotMaster,
         Code::WrongBucket | Code::TransferIsInProgress => Failure::WrongBucket,
@@ -61,10 +62,20 @@ impl Process {
         is_write: bool,
         request: impl AsyncFn(Socket) -> Result<T>,
     ) -> Option<T> {
-        let deadline = self.after(CALL_TIMEOUT);
-        let may_try = |number: &u32| {
-            self.now() < deadline && (*number <= MOST_ATTEMPTS || !self.world.faults.are_on.get())
-        };
+        self.pursue(bucket, is_write, false, self.after(CALL_TIMEOUT), request).await
+    }
+
+    pub async fn pursue<T>(
+        &self,
+        bucket: BucketId,
+        is_write: bool,
+        has_receipt: bool,
+        deadline: Time,
+        request: impl AsyncFn(Socket) -> Result<T>,
+    ) -> Option<T> {
+        let is_thrifty = || !has_receipt && self.world.faults.are_on.get();
+        let may_try =
+            |number: &u32| self.now() < deadline && (*number <= MOST_ATTEMPTS || !is_thrifty());
         for number in (1..).take_while(may_try) {
             let (r, edition) = (self.route(bucket), self.edition());
             let reader = (!is_write).then(|| self.any_member(r)).flatten();
@@ -76,7 +87,7 @@ impl Process {
                 Err(_) => Failure::Unsent,
             };
             let is_auto = edition.fixed_masters[r].is_none();
-            let decision = decide(Attempt { is_write, is_auto, failure, number });
+            let decision = decide(Attempt { is_write, is_auto, has_receipt, failure, number });
             if decision.recheck {
                 self.search_again(r);
             }

@@ -47,6 +47,7 @@ pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
+/// With `SEATS` instances everywhere, every replicaset has elections and synchronous rows.
 pub fn shape(rng: &mut Rng, least_instances: usize) -> World {
     static TEMPLATE: LazyLock<Config> = LazyLock::new(|| cluster(REPLICASETS, 1));
     let mut config = Config {
@@ -57,9 +58,11 @@ pub fn shape(rng: &mut Rng, least_instances: usize) -> World {
         ..TEMPLATE.clone()
     };
     config.failover.ping_timeout = pick(rng, &[1.0, 2.0]);
-    let (may_elect, mut elect) = (rng.u32(..3) == 0, [false; REPLICASETS]);
+    let is_synchronous = least_instances == SEATS;
+    let (may_elect, mut elect) = (rng.u32(..3) == 0 || is_synchronous, [false; REPLICASETS]);
     for (r, has_elections) in elect.iter_mut().enumerate() {
-        let (size, replicaset) = (pick(rng, &[least_instances, 2, 2, 3, 3]), entry(&mut config, r));
+        let size = pick(rng, &[1, 2, 2, 3, 3]).max(least_instances);
+        let replicaset = entry(&mut config, r);
         replicaset.instances.retain(|id, _| number(id.as_str()) % SEATS < size);
         *has_elections = may_elect && size == SEATS;
         if !*has_elections && rng.u32(..4) == 0 {
@@ -88,7 +91,8 @@ pub fn shape(rng: &mut Rng, least_instances: usize) -> World {
     let mut world =
         World { faults, ..World::new(rng.fork(), config, REPLICASETS, rng.usize(1..=2)) };
     for (group, elects) in world.groups.iter_mut().zip(elect) {
-        (group.has_elections, group.has_synchronous_rows) = (elects, elects && rng.bool());
+        (group.has_elections, group.has_synchronous_rows) =
+            (elects, elects && (rng.bool() || is_synchronous));
     }
     world
 }
@@ -98,7 +102,11 @@ pub fn run(seed: u64, is_traced: bool) -> Outcome {
     if rng.u32(..4) == 0 {
         return one_blow::run(rng.u64(..), Blow::any(rng), is_traced);
     }
-    let mut world = World { is_traced, ..shape(rng, 1) };
+    if rng.u32(..10) == 0 {
+        return crate::stops::run(rng.u64(..), crate::stops::Blow::any(rng), is_traced);
+    }
+    let least_instances = if rng.u32(..10) == 0 { SEATS } else { 1 };
+    let mut world = World { is_traced, ..shape(rng, least_instances) };
     if rng.u32(..6) == 0 {
         world.faults.has_jobs = true;
         world.faults.kinds.retain(|kind| crate::jobs::FAULTS.contains(kind));
@@ -165,6 +173,9 @@ impl World {
                 }
                 (15..=17, _) => {
                     self.router().start_task(async move |r| r.call_session_write(bucket).await)
+                }
+                _ if self.is_all_synchronous() => {
+                    self.router().start_task(async move |r| _ = r.call_once(bucket).await)
                 }
                 _ => self.router().start_task(async move |r| _ = r.call_write(bucket).await),
             }

@@ -3,20 +3,33 @@
 
 use std::time::Duration;
 
+use vshard::protocol::wire::Life;
 use vshard::routing::search::{MasterSearch, Role};
-use vshard::storage::host::RoleState;
+use vshard::routing::view::LastWord;
+use vshard::storage::host::{Loss, RoleState};
 
 use crate::process::Process;
 use crate::scheduler::{HostId, TICK, Time};
 use crate::world::{SEATS, World, trace};
 
-/// An instance's answer, or `None` if it gives none.
-type Finding = Option<Role>;
+#[derive(Clone, Copy, PartialEq)]
+enum Finding {
+    Answer(Role, Life),
+    Silence,
+    Refusal,
+}
+
+impl Finding {
+    fn role(self) -> Option<Role> {
+        if let Self::Answer(role, _) = self { Some(role) } else { None }
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 struct Monitor {
     /// Absent before the first attempt has ended.
     last: Option<Finding>,
+    last_word: Option<LastWord>,
     is_asking: bool,
     is_prompted: bool,
 }
@@ -34,16 +47,21 @@ impl Watch {
 
     /// A master that is challenged must confirm by then.
     fn challenge(&self) -> Option<Duration> {
-        let roles = self.monitors.iter().filter_map(|monitor| monitor.last.flatten());
+        let roles = self.monitors.iter().filter_map(|monitor| monitor.last?.role());
         let claims = roles.filter(|role| role.is_master || role.is_taking_over).count();
         self.search.deadline().filter(|_| claims > 1 || self.search.master().is_some())
     }
 }
 
 impl World {
-    fn role_of(&self, host: HostId) -> Finding {
-        let RoleState { says_master, is_taking_over, .. } = self.process(host)?.role_state.get();
-        Some(Role { is_master: says_master, is_taking_over, term: self.database(host).term })
+    /// What a watcher would find, once its question has got through.
+    fn finding(&self, watcher: HostId, host: HostId) -> Finding {
+        let Some(process) = self.process(host).filter(|_| !self.refuses(watcher, host)) else {
+            return Finding::Refusal;
+        };
+        let RoleState { says_master, is_taking_over, life, .. } = process.role_state.get();
+        let term = self.database(host).term;
+        Finding::Answer(Role { is_master: says_master, is_taking_over, term }, life)
     }
 
     /// Something has happened to an instance. Those who watch it find out at once, or if `is_quiet`
@@ -74,8 +92,18 @@ impl Process {
     }
 
     pub fn has_lost(&self, host: HostId) -> bool {
-        let watches = self.watches.borrow();
-        watches.get(&(host / SEATS)).is_some_and(|w| w.monitors[host % SEATS].last == Some(None))
+        self.with_monitor(host, |monitor| monitor.last)
+            .flatten()
+            .is_some_and(|it| it.role().is_none())
+    }
+
+    pub fn loss_of(&self, host: HostId) -> Option<Loss> {
+        let monitor =
+            self.with_monitor(host, |monitor| *monitor).filter(|_| self.has_lost(host))?;
+        Some(Loss {
+            is_refused: monitor.last == Some(Finding::Refusal),
+            last_word: monitor.last_word?,
+        })
     }
 
     /// Watches a replicaset, as the config has it now.
@@ -96,7 +124,9 @@ impl Process {
             let role =
                 Role { is_master, is_taking_over: false, term: self.world.database(host).term };
             watch.search.answered(number, role, Duration::ZERO, Duration::ZERO);
-            watch.monitors[host % SEATS].last = Some(Some(role));
+            let monitor = &mut watch.monitors[host % SEATS];
+            monitor.last = Some(Finding::Answer(role, Life::Running));
+            monitor.last_word = Some(LastWord { term: role.term, life: Life::Running });
         }
         watches.insert(r, watch);
         drop(watches);
@@ -120,18 +150,27 @@ impl Process {
     /// Has the monitor of an instance ask it now.
     pub fn prompt(&self, host: HostId, is_challenged: bool) {
         let world = &self.world;
-        let expected = world.role_of(host).filter(|_| world.is_in_reach(self.id, host));
+        // A refusal comes from the network, or from the instance's machine.
+        let answers_at = if world.is_rejected(self.id, host) {
+            self.now()
+        } else {
+            world.answers_at(self.id, host)
+        };
+        let expected =
+            if answers_at <= self.now() { world.finding(self.id, host) } else { Finding::Silence };
         let should_start = self.with_monitor(host, |monitor| {
             monitor.is_prompted = monitor.is_asking;
             let may_be_news = is_challenged || monitor.last != Some(expected);
             may_be_news && !std::mem::replace(&mut monitor.is_asking, true)
         });
         if should_start == Some(true) {
-            let (asked_at, answers_at) = (self.now(), world.answers_at(self.id, host));
+            let asked_at = self.now();
             let deadline = asked_at + self.edition().config.failover.ping_timeout;
             self.spawn_at((answers_at + world.delay()).min(deadline), async move |watcher| {
-                let finding = watcher.world.role_of(host).filter(|_| watcher.now() < deadline);
-                if finding.is_some() && watcher.world.chance(30) {
+                let finding = Some(watcher.world.finding(watcher.id, host));
+                let finding =
+                    finding.filter(|_| watcher.now() < deadline).unwrap_or(Finding::Silence);
+                if finding.role().is_some() && watcher.world.chance(30) {
                     watcher.sleep(watcher.world.delay()).await;
                 }
                 watcher.observe(host, finding, asked_at);
@@ -140,21 +179,29 @@ impl Process {
     }
 
     fn observe(&self, host: HostId, finding: Finding, asked_at: Time) {
-        let done = Monitor { last: Some(finding), ..Monitor::default() };
-        let Some(was) = self.with_monitor(host, |monitor| std::mem::replace(monitor, done)) else {
-            return;
+        let note = |monitor: &mut Monitor| {
+            let last_word = match finding {
+                Finding::Answer(Role { term, .. }, life) => Some(LastWord { term, life }),
+                _ => monitor.last_word,
+            };
+            std::mem::replace(
+                monitor,
+                Monitor { last: Some(finding), last_word, ..Monitor::default() },
+            )
         };
+        let Some(was) = self.with_monitor(host, note) else { return };
         let r = host / SEATS;
-        if let Some(peer) = self.world.process(host).filter(|_| finding.is_some())
+        if let Some(peer) = self.world.process(host).filter(|_| finding.role().is_some())
             && r == self.replicaset()
         {
             self.open_connection(&peer);
         }
         let number = self.watches.borrow()[&r].members.partition_point(|&other| other < host);
-        self.feed(r, |search, now| match finding {
+        self.feed(r, |search, now| match finding.role() {
             Some(role) => search.answered(number, role, Duration::from_secs_f64(asked_at), now),
             None => search.lost(number, now),
         });
+        self.world.storage(self.id).inspect(|storage| storage.election.note_news());
         let is_challenged = self.watches.borrow().get(&r).and_then(Watch::challenge).is_some();
         self.prompt(host, is_challenged && was.is_prompted);
     }

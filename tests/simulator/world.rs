@@ -110,6 +110,7 @@ pub struct Group {
     /// A master has changed `_bucket` without an instance's changes, so steps may come twice.
     pub has_had_provisional_master: Cell<bool>,
     pub has_had_switchover: Cell<bool>,
+    pub has_had_rejection: Cell<bool>,
     /// A crash or an operator has changed its master, which no switchover can allow for.
     pub has_been_overruled: Cell<bool>,
     /// The hosts that have watched it.
@@ -159,6 +160,7 @@ impl World {
             has_been_split: Cell::default(),
             has_had_provisional_master: Cell::default(),
             has_had_switchover: Cell::default(),
+            has_had_rejection: Cell::default(),
             has_been_overruled: Cell::default(),
             watchers: RefCell::default(),
         };

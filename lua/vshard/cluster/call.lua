@@ -12,6 +12,8 @@ local native = require('vshard.native')
 ---@class vshard.CallOptions
 ---@field timeout? number Seconds for the whole call, with all its waits and retries.
 ---@field request_timeout? number Seconds for one attempt of a read.
+---@field retry? boolean A routed write is sent again after a failure, and takes effect once.
+---@field idempotency_key? string The same, across calls and routers.
 ---@field is_async? boolean Return a future at once.
 ---@field return_raw? boolean Leave the results encoded.
 ---@field on_push? fun(context: any, message: any)
@@ -37,6 +39,9 @@ local native = require('vshard.native')
 ---@field is_internal? boolean The function refuses by returning `nil, err`, as storages do.
 ---@field gives_up_on_dead? boolean It does not wait for an instance that is known to be down.
 ---@field written? any The token of its session.
+---@field once? true|string The caller has asked for `retry`, or has given this key.
+---@field has_receipt? boolean It has been made a call that takes effect once.
+---@field may_have_run? boolean Such a call has had an attempt whose outcome is not known.
 ---@field attempts? integer
 ---@field tried? table<vshard.Instance, true>
 ---@field link? vshard.Link The one that carried the last attempt.
@@ -53,6 +58,7 @@ local FAILURE_BY_REFUSAL = {
     BUCKET_IS_LOCKED = 'wrong_bucket',
     TRANSFER_IS_IN_PROGRESS = 'wrong_bucket',
     REPLICA_IS_BEHIND = 'behind',
+    OUTCOME_UNKNOWN = 'lost',
 }
 
 -- Tuples and msgpack objects serve as arrays too.
@@ -74,6 +80,7 @@ local IGNORES_UNKNOWN_OPTIONS = MAJOR and MAJOR * 100 + MINOR < 211
 local call = {}
 
 call.SERVICE = 'vshard.storage._call'
+call.NEEDS_BUCKET = 'only a routed write takes retry or idempotency_key: a receipt needs a bucket'
 
 ---@type vshard.Request
 local OWN_REQUEST = { func = call.SERVICE, is_internal = true, deadline = 0 }
@@ -118,6 +125,8 @@ function call.plain_timeout(opts, default)
         return default
     elseif type(opts) ~= 'table' or is_special(opts) or opts.request_timeout then
         return nil
+    elseif opts.retry or opts.idempotency_key then
+        return nil
     end
     local timeout = opts.timeout or default
     if type(timeout) == 'number' and timeout > 0 and timeout < FOREVER then
@@ -129,6 +138,18 @@ end
 ---@return boolean
 local function is_number(value)
     return type(value) == 'number' and value == value
+end
+
+---@param opts vshard.CallOptions
+---@return true|string|nil
+local function read_once(opts)
+    local retry, key = host.lower(opts.retry), host.lower(opts.idempotency_key)
+    if retry ~= nil and type(retry) ~= 'boolean' then
+        error('Usage: the option retry is true or false', 0)
+    elseif key ~= nil and (type(key) ~= 'string' or key == '' or #key > native.KEY_BYTES) then
+        error(('Usage: idempotency_key is a string of 1 to %d bytes'):format(native.KEY_BYTES), 0)
+    end
+    return key or retry or nil
 end
 
 ---A request from a user's arguments. Raises an error if they are of the wrong types.
@@ -166,6 +187,7 @@ function call.request(func, args, opts, default_timeout)
             or nil,
         attempt_timeout = attempt_timeout,
         opts = delivery,
+        once = read_once(opts),
     }
 end
 
@@ -180,6 +202,10 @@ function call.flaw(request)
         return "the function's arguments must be an array"
     elseif opts and opts.is_async and (opts.on_push or opts.on_push_ctx) then
         return 'an async call takes no on_push: read its pushes with future:pairs()'
+    elseif request.once and request.is_write and not request.bucket then
+        return call.NEEDS_BUCKET
+    elseif request.once and request.is_write and opts and opts.is_async then
+        return 'an async call takes no retry or idempotency_key: make the call in a fiber instead'
     elseif request.attempt_timeout and request.is_write and not request.send then
         if IGNORES_UNKNOWN_OPTIONS then
             return nil
@@ -344,8 +370,14 @@ function call.perform(replicaset, request, link, outcome, value)
         end
         request.attempts = (request.attempts or 0) + 1
         local is_write = request.is_write == true
-        local next_step, pause, recheck =
-            native.retry(failure, is_write, replicaset.is_auto, request.attempts)
+        local next_step, pause, recheck = native.retry(
+            failure,
+            is_write,
+            replicaset.is_auto,
+            request.attempts,
+            request.has_receipt
+        )
+        request.may_have_run = request.may_have_run or request.has_receipt and failure == 'lost'
         if failure == 'timed_out' then
             replicaset.cluster.native:note_timeout(replicaset.id, link.instance.id)
         end

@@ -8,6 +8,11 @@ local log = require('vshard.log')
 
 -- After a link fails while the monitor's connection is well, the next one waits this long.
 local REOPEN_PAUSE = 0.05
+-- The link to an instance that is closing lasts this much longer, for a map-reduce call that is
+-- between its two requests.
+local CLOSING_TIME = 0.05
+
+---@alias vshard.Life 'running'|'stopping'|'closing'|'closed' See src/protocol/wire/role.rs.
 
 ---@class vshard.InstanceView
 ---@field is_connected? boolean
@@ -15,10 +20,12 @@ local REOPEN_PAUSE = 0.05
 ---@field is_taking_over? boolean
 ---@field switchover? integer Present while it hands the role of master over.
 ---@field successor? string The instance that it has handed that role over to.
+---@field life? vshard.Life Present if it announces its own stop.
+---@field last_word? table
 ---@field is_ours? boolean It understands our own commands. Any other is treated as upstream's.
 ---@field has_row_calls? boolean It serves `call_on_rows`.
 ---@field is_lagging? boolean
----@field trouble? { kind: string, text: string, wrong_name: { found: string? }? }
+---@field trouble? { kind: string, text: string, wrong_name: table?, is_refused: boolean }
 ---@field bucket_count? integer
 ---@field highest_bucket? integer
 
@@ -68,6 +75,12 @@ function Instance:is_down()
     return self.view.trouble ~= nil and not self.view.is_connected
 end
 
+---It is about to exit, and is to get no more calls.
+---@return boolean
+function Instance:is_closing()
+    return self.view.life == 'closing' or self.view.life == 'closed'
+end
+
 ---The error for an instance that lacks the name which the config gives it.
 ---@return vshard.Error?
 function Instance:misnamed()
@@ -84,6 +97,8 @@ function Instance:describe()
         state = view.trouble.text
     elseif not view.is_connected then
         state = 'has not answered yet'
+    elseif self:is_closing() then
+        state = 'is shutting down'
     elseif view.is_master then
         state = 'says that it is master'
     elseif view.is_taking_over then
@@ -114,6 +129,8 @@ function Instance:update(view)
     end
     if self.link and self:is_down() then
         self:forget_link(self.link, view.trouble.text)
+    elseif self.link and self:is_closing() then
+        self:release_link()
     end
 end
 
@@ -121,7 +138,8 @@ end
 ---@return boolean
 function Instance:can_connect()
     return self.link ~= nil
-        or not (self.is_removed or self:is_down() or host.clock() < self.reopen_at)
+        or not (self.is_removed or self:is_down() or self:is_closing())
+            and host.clock() >= self.reopen_at
 end
 
 ---The link to the instance, which may still be connecting. Nil if connecting is futile now.
@@ -149,8 +167,33 @@ function Instance:forget_link(link, reason)
     if self.link == link then
         self.link, self.link_error, self.reopen_at = nil, reason, host.clock() + REOPEN_PAUSE
         retire(link)
+        link:give_up_repeatable(reason)
         self.replicaset:recheck()
         self.replicaset:refresh()
+    end
+end
+
+---@private
+function Instance:release_link()
+    local link = self.link --[[@as vshard.Link]]
+    self.link, self.link_error = nil, 'is shutting down'
+    if link.lease then
+        link.lease:revoke()
+    end
+    host.spawn('vshard.link.closing', function()
+        pcall(host.sleep, CLOSING_TIME)
+        link:retire()
+    end)
+end
+
+---Tarantool has said that it is exiting, and waits for the link to close. An instance that
+---announces its own stop serves calls until it says otherwise.
+---@param link vshard.Link
+function Instance:note_shutdown(link)
+    if self.view.life then
+        self.replicaset:recheck()
+    else
+        self:forget_link(link, 'is shutting down')
     end
 end
 

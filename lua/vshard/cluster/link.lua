@@ -33,6 +33,7 @@ local NO_ARGS = {}
 ---@field slot? integer
 ---@field key? any That of its cond, if it is one of `idle_waiters`.
 ---@field direct_write? boolean|'marked'
+---@field has_receipt? boolean Its write may be sent again.
 
 ---@class vshard.Link
 ---@field instance vshard.Instance
@@ -58,6 +59,9 @@ local Link = require('vshard.reload').class('Link')
 
 -- Why a direct write was not sent, although the link is open.
 Link.UNLEASED = 'has not confirmed that it is master'
+
+-- The name that a routed write is sent under if it has a receipt: see router/once.lua.
+Link.ONCE = 'vshard.storage._once'
 
 ---@type vshard.Waiter[]
 local idle_waiters = {}
@@ -139,7 +143,7 @@ function Link:dispatch()
             self.current = false
             return delivery == NOTHING
         elseif delivery == SHUTDOWN then
-            self.instance:forget_link(self, 'is shutting down')
+            self.instance:note_shutdown(self)
         elseif self.native:needs_flush() then
             self:request_flush()
         end
@@ -284,7 +288,7 @@ end
 ---@param bucket integer 0 for a direct call.
 ---@param is_write boolean
 function Link:start(waiter, func, args, bucket, is_write)
-    waiter.direct_write = is_write and bucket == 0
+    waiter.direct_write, waiter.has_receipt = is_write and bucket == 0, func == Link.ONCE
     if self.state == 'closed' then
         waiter.outcome, waiter.value = 'unsent', self.reason
     elseif bucket == 0 and type(args) == 'string' then
@@ -310,6 +314,17 @@ function Link:recall_direct_writes()
     for _, entry in ipairs(recalled) do
         self:abandon(entry.waiter, true)
         complete(entry.waiter, 'unsent', Link.UNLEASED)
+    end
+end
+
+---Stops waiting for the writes that have receipts, so that they can go to another master.
+---@param reason string
+function Link:give_up_repeatable(reason)
+    for _, waiter in pairs(self.waiters) do
+        if waiter and waiter.has_receipt then
+            self:abandon(waiter, true)
+            complete(waiter, 'lost', reason)
+        end
     end
 end
 
@@ -368,8 +383,9 @@ end
 ---@param bucket integer
 ---@param is_write boolean
 ---@param timeout number From 0 to `host.FOREVER`.
+---@param has_receipt? boolean It carries a write that has one, under another name than `ONCE`.
 ---@return vshard.Outcome, any
-function Link:call(func, args, bucket, is_write, timeout)
+function Link:call(func, args, bucket, is_write, timeout, has_receipt)
     local waiter = idle_waiters[idle_count]
     if waiter then
         idle_waiters[idle_count], idle_count = nil, idle_count - 1
@@ -380,6 +396,9 @@ function Link:call(func, args, bucket, is_write, timeout)
     end
     waiter.takes_result = bucket ~= 0
     self:start(waiter, func, args, bucket, is_write)
+    if has_receipt then
+        waiter.has_receipt = true
+    end
     if not waiter.outcome then
         local deadline = wait_once(waiter.key, timeout)
         if not waiter.outcome then

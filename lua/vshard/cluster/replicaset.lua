@@ -84,6 +84,9 @@ function Replicaset:set_master(master)
         end
         if self.last_master and self.last_master.id ~= master.id then
             counters.master_changes = counters.master_changes + 1
+            if self.last_master.link then
+                self.last_master.link:give_up_repeatable('is no longer master')
+            end
         end
         self.last_master, self.has_resigned = master, false
     else
@@ -160,7 +163,7 @@ function Replicaset:follow_switchover()
     local last = self.switching_until
     self.switching_until = last and math.min(last, host.clock() + SWITCHOVER_ECHO)
     for _, instance in pairs(self.instances) do
-        if instance.view.switchover then
+        if instance.view.switchover or instance == self.last_master and instance:is_closing() then
             self.switching_until = math.huge
         end
         if instance ~= self.master then

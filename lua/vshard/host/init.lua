@@ -11,6 +11,7 @@
 ---@field NULL any A nil inside a table.
 ---@field wire vshard.Wire
 ---@field clock fun(): number
+---@field time fun(): number Seconds since 1970, perhaps whole ones.
 ---@field cond fun(): vshard.Cond
 ---@field quick_cond fun(): vshard.QuickCond One to keep and use again.
 ---@field wait fun(key: any, timeout: number): number Waits on one of those. Returns the deadline.

@@ -17,6 +17,7 @@ local host = {
     is_opaque = codec.is_opaque,
     wire = require('vshard.host.plain_wire'),
     clock = native.clock,
+    time = os.time,
     cond = scheduler.cond,
     spawn = scheduler.spawn,
     sleep = scheduler.sleep,

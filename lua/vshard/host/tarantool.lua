@@ -18,6 +18,7 @@ local host = {
     NULL = box.NULL,
     wire = wire,
     clock = fiber.clock,
+    time = fiber.time,
     cond = fiber.cond,
     quick_cond = require('vshard.host.quick_cond'),
     wait = native.wait,

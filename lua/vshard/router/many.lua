@@ -10,6 +10,7 @@ local errors = require('vshard.error')
 local functions_of = require('vshard.router.cluster')
 local host = require('vshard.host')
 local native = require('vshard.native')
+local once = require('vshard.router.once')
 local pursuit = require('vshard.router.pursuit')
 local stats = require('vshard.cluster.stats')
 
@@ -19,6 +20,7 @@ local clock, is_null = host.clock, host.is_null
 local SINGLE_CALLS_AT_ONCE = 128
 
 local NO_ARGS = {}
+local WITH_RECEIPTS = { is_write = true, has_receipts = true }
 
 ---@class vshard.Batch
 ---@field router vshard.Router
@@ -28,6 +30,7 @@ local NO_ARGS = {}
 ---@field deadline number
 ---@field results any[]
 ---@field errors table<integer, any>
+---@field may_have_run? table<integer, true> With receipts: the calls that have had an attempt lost.
 ---@field searches? table<integer, vshard.Search> The latest for each bucket with no route.
 ---@field causes? table<integer, vshard.Error> Why an earlier search for it failed.
 local Batch = {}
@@ -203,6 +206,7 @@ local function start_request(batch, link, places, timeout, ticket)
         flat[i * 3 - 2], flat[i * 3 - 1], flat[i * 3] = entry[1], entry[2], entry[3] or NO_ARGS
     end
     local waiter = start_command(link, { 'call_many', batch.mode.is_write, timeout, flat }, ticket)
+    waiter.has_receipt = batch.mode.has_receipts
     if waiter.outcome == 'raised' and drop_unsendable(batch, places) then
         return places[1] and start_request(batch, link, places, timeout, ticket)
     elseif waiter.outcome then
@@ -246,6 +250,9 @@ local function record_answer(batch, places, answer)
         if failures[i + 2] then
             refused = refused or {}
             refused[#refused + 1] = { place, call.failure_of(err) }
+            if batch.may_have_run and call.failure_of(err) == 'lost' then
+                batch.may_have_run[place] = true
+            end
         end
     end
     return math.floor(#failures / 3), refused
@@ -258,6 +265,9 @@ end
 function Batch:take_answer(places, waiter)
     local answer, err, failure = call.finish(waiter, 0)
     if failure then
+        for _, place in ipairs(failure == 'lost' and self.may_have_run and places or NO_ARGS) do
+            self.may_have_run[place] = true
+        end
         return nil, err, failure
     end
     local ok, failed, refused = pcall(record_answer, self, places, answer)
@@ -382,7 +392,10 @@ local function call_many(router, mode, list, opts)
         local text = 'A batch is limited to %d calls, and this has %d'
         error(text:format(native.CALLS_IN_BATCH, #list), 0)
     elseif request.opts or request.attempt_timeout then
-        error('A batch takes no options but timeout, prefer_replica and balance', 0)
+        error(
+            'A batch takes no options but timeout, prefer_replica, balance, retry and idempotency_key',
+            0
+        )
     end
     local batch = setmetatable({
         router = router,
@@ -394,7 +407,19 @@ local function call_many(router, mode, list, opts)
         errors = {},
     }, Batch)
     local refusal = router:refusal() or batch.deadline <= batch.started and errors.timeout() or nil
-    driver.run(native.call_many(functions_of(router), batch, sound_places(batch, refusal)))
+    local places = sound_places(batch, refusal)
+    if request.once and mode.is_write then
+        batch.list, batch.mode, batch.may_have_run = {}, WITH_RECEIPTS, {}
+        for _, place in ipairs(places) do
+            local entry = list[place]
+            local args = once.wrap(router, request, entry[2], entry[3], place)
+            batch.list[place] = { entry[1], once.NAME, args }
+        end
+    end
+    driver.run(native.call_many(functions_of(router), batch, places))
+    for place, err in pairs(batch.may_have_run and batch.errors or NO_ARGS) do
+        batch.errors[place] = once.explain(err, batch.may_have_run[place])
+    end
     return batch.results, batch.errors
 end
 
@@ -403,7 +428,7 @@ local many = { Batch = Batch, start_command = start_command }
 ---Returns each call's first value, and each failed call's error, by place.
 ---@param router vshard.Router
 ---@param list [integer, string, any][]
----@param opts? { timeout: number? }
+---@param opts? { timeout: number?, retry: boolean?, idempotency_key: string? }
 ---@return any[] results, table<integer, any> errors
 function many.callrw(router, list, opts)
     return call_many(router, pursuit.MODES.callrw, list, opts)

@@ -295,6 +295,9 @@ local function mapper(is_write)
             opts,
             consts.CALL_TIMEOUT_MIN
         )
+        if is_write and request.once then
+            return nil, errors.make(call.NEEDS_BUCKET)
+        end
         request.opts = request.opts and { return_raw = request.opts.return_raw }
         opts = type(opts) == 'table' and opts or NO_ARGS
         ---@type vshard.MapCall

@@ -5,6 +5,7 @@ local call = require('vshard.cluster.call')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local host = require('vshard.host')
+local once = require('vshard.router.once')
 local stats = require('vshard.cluster.stats')
 
 local clock, count_call = host.clock, stats.count_call
@@ -22,6 +23,7 @@ local pursuit = {}
 ---@field is_write boolean
 ---@field prefers_replica? boolean
 ---@field is_balanced? boolean
+---@field has_receipts? boolean
 
 ---@type table<string, vshard.Mode> By the name of the function.
 pursuit.MODES = {
@@ -183,6 +185,9 @@ function pursuit.run(router, request, started, first)
             return nil, router:refusal()
         elseif request.deadline <= started and not (request.opts and request.opts.is_async) then
             return nil, errors.timeout()
+        elseif request.once and request.is_write then
+            request.args = once.wrap(router, request, request.func, request.args)
+            request.func, request.has_receipt = once.NAME, true
         end
     end
     local last, outcome, value = pursue(router, request, first)
@@ -194,7 +199,7 @@ function pursuit.run(router, request, started, first)
     elseif outcome == 'future' then
         value.unwrap = unwrap
     elseif not outcome then
-        return nil, value
+        return nil, request.has_receipt and once.explain(value, request.may_have_run) or value
     end
     return value
 end

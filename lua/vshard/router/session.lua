@@ -52,7 +52,7 @@ local function send_to_session(written, link, request, timeout)
     local position = written:position(link.instance.replicaset.id) or NO_POSITION
     local args = { 'session_call', request.bucket, is_write, position, patience, request.func }
     args[#args + 1] = request.args
-    local outcome, values = link:call(call.SERVICE, args, 0, false, timeout)
+    local outcome, values = link:call(call.SERVICE, args, 0, false, timeout, request.has_receipt)
     if outcome ~= 'values' or type(values[1]) ~= 'table' or host.is_null(values[1]) then
         return outcome, values
     elseif is_write and not advance(written, link, values[2]) then
@@ -156,7 +156,10 @@ for name, mode in pairs(pursuit.MODES) do
         local started = host.clock()
         local request = pursuit.request(router, mode, bucket, func, args, opts)
         if request.opts then
-            error('A session takes no options but timeout and request_timeout', 2)
+            error(
+                'A session takes no options but timeout, request_timeout, retry and idempotency_key',
+                2
+            )
         end
         request.send, request.written, request.needs_reads = send, written, true
         local result

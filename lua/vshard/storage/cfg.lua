@@ -13,6 +13,7 @@ local native = require('vshard.native')
 local reload = require('vshard.reload')
 local role = require('vshard.storage.setup.role')
 local schema = require('vshard.storage.setup.schema')
+local shutdown = require('vshard.storage.setup.shutdown')
 local state = require('vshard.storage.state')
 local traffic = require('vshard.storage.bucket.traffic')
 
@@ -32,6 +33,7 @@ local events = {
                 instance:connect()
             end
         end
+        state.core:note_news()
     end,
     is_needed = function(replicaset)
         return replicaset == state.replicaset or state.core:needs(replicaset.id)
@@ -135,6 +137,7 @@ local function apply(cfg, given_id)
     if not state.is_configured then
         state.is_configured = true
         traffic.start()
+        shutdown.watch()
         state.core:open()
         role.reconcile()
     end

@@ -100,6 +100,7 @@ end
 storage.call = require('vshard.storage.call')
 storage.cfg = require('vshard.storage.cfg')
 storage.internal = require('vshard.compat.storage_internal')(state, buckets)
+storage.transactional = require('vshard.storage.call.transactional').wrap
 storage.on_master_enable = role.trigger_setter(true)
 storage.on_master_disable = role.trigger_setter(false)
 

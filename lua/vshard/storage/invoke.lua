@@ -6,6 +6,7 @@
 
 local errors = require('vshard.error')
 local fiber = require('fiber')
+local is_only_registered = require('vshard.storage.is_only_registered')
 local private = require('vshard.host.private')
 local state = require('vshard.storage.state')
 
@@ -17,7 +18,6 @@ local box, globals, pcall, rawget, type = box, _G, pcall, rawget, type
 -- Where a tuple can travel with its format, callers still expect a plain array.
 local is_tuple = box.tuple.format and box.tuple.is
 local MOST_PATHS = 10000
-local ADMIN = 1
 local NO_ARGS = {}
 
 ---@type table<string, string[]> The keys that lead from the globals to a function, by its name.
@@ -77,24 +77,6 @@ local function apply(func, object, args)
         return func(object, unpack(args))
     end
     return func(unpack(args))
-end
-
----@type table<table, boolean> By stored function.
-local is_bare = setmetatable({}, { __mode = 'k' })
-
----Whether a stored function is a global one that is listed only for the sake of its privileges,
----and these change nothing now. To call it through `box.func` would cost as much as a request.
----@param stored table
----@return boolean
-local function is_only_registered(stored)
-    if box.session.euid() ~= ADMIN then
-        return false
-    elseif is_bare[stored] == nil then
-        local is_global = stored.language == 'LUA' and not (stored.body or stored.takes_raw_args)
-        local row = box.space._func:get(stored.id)
-        is_bare[stored] = is_global and row ~= nil and (row.owner == ADMIN or not stored.setuid)
-    end
-    return is_bare[stored]
 end
 
 ---@param name any

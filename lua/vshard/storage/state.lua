@@ -13,10 +13,11 @@ local host = require('vshard.host')
 ---@field is_configured boolean The first `cfg` has ended.
 ---@field is_enabled boolean
 ---@field is_master boolean
----@field says_master boolean This and the next three are `RoleState` of src/storage/host/role.rs.
+---@field says_master boolean This and the next four are `RoleState` of src/storage/host/role.rs.
 ---@field is_taking_over boolean
 ---@field takes_writes boolean
 ---@field is_draining boolean Somebody waits for the writes under way to end.
+---@field life vshard.Life
 ---@field is_being_promoted? boolean `cfg` is making it writable, and it has yet to take over.
 ---@field epoch integer Grows at each change of role.
 ---@field registered_call? thread That of the last routed call to a function listed in `_func`.
@@ -29,6 +30,7 @@ local state = require('vshard.reload').keep('storage.state', {
     is_taking_over = false,
     takes_writes = false,
     is_draining = false,
+    life = 'running',
     epoch = 0,
     role_changed = host.cond(),
 })
@@ -46,6 +48,14 @@ function state.check_open(ignores_switch)
     end
     if reason then
         error(errors.new('STORAGE_IS_DISABLED', reason), 0)
+    end
+end
+
+---Raises an error for a user's call that comes to an instance which is about to exit. The router
+---sends it elsewhere.
+function state.check_alive()
+    if state.life == 'closed' and box.session.type() == 'binary' then
+        error(errors.new('STORAGE_IS_DISABLED', 'the instance is stopping'), 0)
     end
 end
 

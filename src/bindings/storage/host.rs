@@ -19,9 +19,9 @@ use crate::protocol::wait::{Wait, clean_up};
 use crate::protocol::wire::{Found, Index, Rows};
 use crate::rebalancer::size::{Memory, Size};
 use crate::storage::host::{
-    Candidacy, Change, Chunk, Election, Key, LateRows, Logged, RecordStore, Replication,
-    RoleControl, RoleState, RowReader, RowWriter, Scales, Space, StoredPlan, Stream, Tasks,
-    Weighing, WriteLog,
+    Candidacy, Change, Chunk, Election, Expiry, Key, LateRows, Logged, Loss, Receipt, ReceiptStore,
+    RecordStore, Replication, RoleControl, RoleState, RowReader, RowWriter, Scales, Space,
+    StoredPlan, Stream, Tasks, Weighing, WriteLog,
 };
 
 /// Tarantool announces no progress of replication, so it is polled.
@@ -265,8 +265,24 @@ impl RoleControl for LuaHost {
         self.0.effect("promote", ()).await.map(drop)
     }
 
+    async fn ask_for_election(&self) -> Result {
+        self.0.effect("ask_for_election", ()).await.map(drop)
+    }
+
     fn candidacy(&self) -> Candidacy {
         self.fetch("candidacy", ())
+    }
+
+    fn leader(&self) -> Option<InstanceId> {
+        self.fetch("leader", ())
+    }
+
+    fn is_candidate(&self) -> bool {
+        self.0.call("is_candidate", ())
+    }
+
+    fn has_requests(&self) -> bool {
+        self.0.call("has_requests", ())
     }
 
     async fn is_appointed(&self) -> Result<bool> {
@@ -339,6 +355,10 @@ impl Replication for LuaHost {
         self.0.call("is_down", instance.as_str())
     }
 
+    fn loss(&self, instance: &InstanceId) -> Option<Loss> {
+        self.fetch("loss", instance.as_str())
+    }
+
     fn number(&self) -> u32 {
         self.0.call("number", ())
     }
@@ -371,6 +391,28 @@ impl Replication for LuaHost {
 
     fn confirmations(&self, instance: &InstanceId) -> Vec<Option<Vclock>> {
         self.fetch("confirmations", instance.as_str())
+    }
+}
+
+impl ReceiptStore for LuaHost {
+    fn wall_time(&self) -> f64 {
+        self.0.call("wall_time", ())
+    }
+
+    async fn receipt(&self, bucket: BucketId, key: &[u8]) -> Result<Option<Receipt>> {
+        self.0.read(self.0.effect("receipt", (bucket, must(self.0.lua.create_string(key)))).await?)
+    }
+
+    async fn buckets_with_receipts(&self, ids: &[BucketId]) -> Result<Vec<BucketId>> {
+        self.effect("buckets_with_receipts", ids.to_vec()).await
+    }
+
+    async fn create_receipt_spaces(&self, names: &[String]) -> Result {
+        self.0.effect("create_receipt_spaces", names.to_vec()).await.map(drop)
+    }
+
+    async fn expire_receipts(&self, time: f64) -> Result<Expiry> {
+        self.0.read(self.0.effect("expire_receipts", time).await?)
     }
 }
 

@@ -4,6 +4,7 @@
 mod host;
 mod log;
 pub(super) mod network;
+mod receipts;
 mod switchover;
 pub(super) mod tasks;
 
@@ -156,6 +157,13 @@ impl UserData for LuaStorage {
             },
         );
 
+        receipts::add_methods(methods);
+
+        plain(methods, "note_news", |s, ()| s.election.note_news());
+        task(methods, "stop", async |s, ()| {
+            s.stop.stop().await;
+            Ok(())
+        });
         plain(methods, "open", |s, ()| s.open());
         plain(methods, "set_master", |s, is_master| s.set_master(is_master));
         plain(methods, "reconcile", |s, ()| s.reconcile());
@@ -246,6 +254,7 @@ pub fn export(exports: &Exports) -> Result<()> {
         export_storage(exports)?;
         log::export(exports)?;
     }
+    receipts::export(exports)?;
     switchover::export(exports)?;
     exports.function("bootstrap", start_bootstrap)
 }

@@ -128,6 +128,7 @@ commands! {
         ids: Vec<BucketId>, roster_digest: String, asker: Asker
     ) -> BucketReports;
     Service "find_rows" FindRows(index: Index, ids: Vec<BucketId>, keys: Rows) -> Vec<Found>;
+    Service "leader_report" GetLeaderReport(term: u64) -> LeaderReport;
     Service "memory" GetMemory() -> Memory;
     Service "read_lease" TakeLease(holder: InstanceId) -> Position;
     Service "rebalancer_assign" RebalancerAssign(

@@ -37,6 +37,32 @@ pub struct Extended {
     pub switchover: Option<u64>,
     /// The instance that took over in its last switchover, unless it has been master since.
     pub successor: Option<InstanceId>,
+    /// A peer that does not tell this may stop with no warning.
+    pub life: Option<Life>,
+}
+
+/// How far an instance has got with stopping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Life {
+    #[default]
+    Running,
+    /// It has been told to stop. It begins no transfer, and reads avoid it.
+    Stopping,
+    /// Nobody is to send it more calls.
+    Closing,
+    /// It refuses users' calls.
+    Closed,
+}
+
+/// What a follower knows of the elected leader.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LeaderReport {
+    /// For all that this follower can tell, the leader of the asker's term is gone.
+    pub has_lost_it: bool,
+    /// It may ask for an election itself.
+    pub may_stand: bool,
+    pub vclock: Vclock,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

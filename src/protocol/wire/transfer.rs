@@ -37,7 +37,11 @@ pub struct Found {
 pub struct TransferOffer {
     pub from: String,
     pub buckets: Vec<BucketId>,
+    /// The application's.
     pub spaces: Vec<String>,
+    /// The source's spaces for receipts, which the destination is to create if it lacks them.
+    #[serde(default)]
+    pub receipt_spaces: Vec<String>,
     #[serde(with = "in_seconds")]
     pub turn_timeout: Duration,
     /// Release 0.2 demands this field, and does not use it.
@@ -55,7 +59,8 @@ pub struct TransferOffer {
 pub struct Acceptance {
     /// Always true. Release 0.2 demands this field.
     pub is_current: bool,
-    /// It serves `transfer_delete` and `transfer_written`, and a row replaces an earlier one.
+    /// It serves `transfer_delete` and `transfer_written`, a row replaces an earlier one, and it
+    /// keeps receipts.
     #[serde(default)]
     pub takes_changes: bool,
 }

@@ -52,7 +52,9 @@ pub fn remedy(setback: Setback, situation: Situation) -> Remedy {
         Setback::NoReference(TimedOut) | Setback::NoResult(TimedOut | Other) => Remedy::Fail,
         // Taking a reference is like a read: it can be repeated.
         Setback::NoReference(failure) | Setback::NoResult(failure) => {
-            match retry::decide(Attempt { is_write: false, is_auto, failure, number: 0 }).next {
+            let attempt =
+                Attempt { is_write: false, is_auto, has_receipt: false, failure, number: 0 };
+            match retry::decide(attempt).next {
                 Next::Retry => Remedy::PassOver,
                 _ => Remedy::Fail,
             }

@@ -9,15 +9,22 @@
 //! task that called it.
 
 mod log;
+mod receipts;
 mod records;
 mod replication;
 mod role;
 mod rows;
 mod tasks;
 
-pub use self::{log::*, records::*, replication::*, role::*, rows::*, tasks::*};
+pub use self::{log::*, receipts::*, records::*, replication::*, role::*, rows::*, tasks::*};
 
 /// All of them.
-pub trait Host: RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog {}
+pub trait Host:
+    ReceiptStore + RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog
+{
+}
 
-impl<H: RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog> Host for H {}
+impl<H: ReceiptStore + RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog> Host
+    for H
+{
+}

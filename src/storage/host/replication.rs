@@ -6,6 +6,7 @@ use crate::config::InstanceId;
 use crate::protocol::error::Result;
 use crate::protocol::time::Instant;
 use crate::protocol::vclock::Vclock;
+use crate::routing::view::LastWord;
 use crate::storage::host::Tasks;
 
 /// The replication from another instance to this one.
@@ -17,6 +18,14 @@ pub enum Stream {
     Absent,
     /// It has failed for good, as on a conflict.
     Stopped,
+}
+
+/// How this instance's connection to another has been lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub struct Loss {
+    /// The latest attempt to connect again was refused, and did not merely go unanswered.
+    pub is_refused: bool,
+    pub last_word: LastWord,
 }
 
 /// Positions in replication, and who is within its reach.
@@ -43,6 +52,8 @@ pub trait Replication: Tasks {
     fn is_anonymous(&self, instance: &InstanceId) -> bool;
     /// An instance of this replicaset that has been tried, and is out of reach.
     fn is_down(&self, instance: &InstanceId) -> bool;
+    /// Present if such an instance has answered before, and is one that announces its own stop.
+    fn loss(&self, instance: &InstanceId) -> Option<Loss>;
 
     /// How many changes of other instances have been applied here.
     fn foreign_changes(&self) -> u64 {

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{InstanceId, ReplicasetId};
 use crate::protocol::error::Result;
+use crate::protocol::wire::Life;
 use crate::storage::host::Tasks;
 
 /// What users' calls need to know without asking.
@@ -16,6 +17,7 @@ pub struct RoleState {
     pub takes_writes: bool,
     /// Somebody waits for the writes under way, so the end of each must be announced.
     pub is_draining: bool,
+    pub life: Life,
 }
 
 /// The standing of an elected leader.
@@ -49,10 +51,19 @@ pub trait RoleControl: Tasks {
     fn election(&self) -> Option<Election>;
     /// This instance's part in elections, by its own settings and state.
     fn candidacy(&self) -> Candidacy;
+    /// The other instance that Tarantool takes for the leader of the present term.
+    fn leader(&self) -> Option<InstanceId>;
+    /// Whether Tarantool would have this instance stand for election by itself, and take writes if
+    /// it won.
+    fn is_candidate(&self) -> bool;
+    /// Whether a client's request is being worked on, other than a wait for news of the role.
+    fn has_requests(&self) -> bool;
     /// Whether the cluster config, if it were reloaded now, would make this instance writable.
     async fn is_appointed(&self) -> Result<bool>;
     /// In an auto replicaset, this and `promote` call `set_master` before they return.
     async fn set_read_only(&self, is_read_only: bool) -> Result;
     /// Makes this instance writable, by an election if need be. After an error it is not.
     async fn promote(&self) -> Result;
+    /// Stands for election in a new term, whoever leads now. It fails unless this instance wins.
+    async fn ask_for_election(&self) -> Result;
 }

@@ -28,6 +28,8 @@ pub struct Space {
     pub is_logged: bool,
     /// Reads do not show a write until it is committed, which may be long after it was logged.
     pub hides_writes: bool,
+    /// It is ours, and not the application's.
+    pub has_receipts: bool,
 }
 
 /// A MessagePack array. Two that differ may still be equal to an index, as under a collation.

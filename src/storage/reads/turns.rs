@@ -243,7 +243,8 @@ impl<H: Host> Turns<H> {
         }
         let this = self.this.get();
         let turn = Finally(move || this.leave(&this.moves));
-        if self.role.is_switching_over() { Err(self.role.not_master()) } else { Ok(turn) }
+        let is_leaving = self.role.is_switching_over() || self.role.is_stopping();
+        if is_leaving { Err(self.role.not_master()) } else { Ok(turn) }
     }
 
     /// Runs the waits for a reference, unless the client gives it up or goes away meanwhile.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::time::seconds;
 use crate::protocol::wait::{Finally, Wait};
+use crate::protocol::wire::Life;
 use crate::storage::context::{Context, This};
 use crate::storage::host::{RoleControl, RoleState};
 
@@ -47,6 +48,7 @@ pub struct Role<H: RoleControl> {
     is_being_handed_over_to: Cell<bool>,
     is_resigning: Cell<bool>,
     switchover_phase: Cell<SwitchoverPhase>,
+    life: Cell<Life>,
 }
 
 impl<H: RoleControl> Role<H> {
@@ -63,6 +65,7 @@ impl<H: RoleControl> Role<H> {
             is_being_handed_over_to: Cell::default(),
             is_resigning: Cell::default(),
             switchover_phase: Cell::default(),
+            life: Cell::default(),
         })
     }
 
@@ -96,6 +99,15 @@ impl<H: RoleControl> Role<H> {
         self.publish();
     }
 
+    pub fn set_life(&self, life: Life) {
+        self.life.set(life);
+        self.publish();
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.life.get() != Life::Running
+    }
+
     /// It is being made master by one that has waited for it to have everything.
     pub fn is_being_handed_over_to(&self) -> bool {
         self.is_being_handed_over_to.get()
@@ -125,8 +137,10 @@ impl<H: RoleControl> Role<H> {
         let (is_taking_over, phase) = (self.is_taking_over(), self.switchover_phase.get());
         let is_serving = self.is_master() && !is_taking_over;
         let is_draining = self.is_resigning.get() || phase == SwitchoverPhase::Closed;
+        let life = self.life.get();
         RoleState {
-            says_master: is_serving && phase < SwitchoverPhase::Announced,
+            life,
+            says_master: is_serving && phase < SwitchoverPhase::Announced && life < Life::Closing,
             is_taking_over,
             takes_writes: is_serving && !is_draining,
             is_draining,

@@ -10,7 +10,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use crate::config::InstanceId;
 use crate::protocol::error::{Error, Origin, Result};
@@ -38,6 +38,8 @@ use crate::storage::switchover::writers::Writers;
 const PATIENCE: Duration = seconds(1.0);
 /// The least time for the target to become master, and then to say whether it has.
 const LAST_STEP_TIME: Duration = seconds(1.5);
+/// Once one replica has accepted the offer, the others have this long to show that they are ahead.
+const RIVAL_TIME: Duration = seconds(0.05);
 const RETRY_PAUSE: Duration = seconds(0.05);
 
 pub struct Switchover<H: Host> {
@@ -159,18 +161,24 @@ impl<H: Host> Switchover<H> {
             Some(id) => return Err(Error::plain(format!("it has no instance {id}"))),
             None => self.replicas.others(),
         };
-        let answers = join_all(ids.iter().map(|id| self.make_offer(id, self.soon(deadline)))).await;
-        let (mut targets, mut refusals) = (Vec::new(), Vec::new());
-        for (id, answer) in ids.iter().zip(answers) {
+        let offer = async |id| (id, self.make_offer(id, self.soon(deadline)).await);
+        let mut answers: FuturesUnordered<_> = ids.iter().map(offer).collect();
+        let (mut targets, mut refusals, mut end) =
+            (Vec::new(), Vec::new(), self.host.after(FOREVER));
+        while let Some(Some((id, answer))) = self.host.by(end, answers.next()).await {
             match answer {
-                Ok(target) => targets.push(target),
+                Ok(target) => {
+                    end = end.min(self.host.after(RIVAL_TIME));
+                    targets.push(target);
+                }
                 Err(error) => {
                     refusals.push(format!("{id} cannot be master: {}", self.host.describe(&error)));
                 }
             }
         }
+        refusals.sort();
         let reason = if ids.is_empty() { "it has no replica".into() } else { refusals.join("; ") };
-        targets.into_iter().min_by_key(|target| target.lacks).ok_or(Error::plain(reason))
+        targets.into_iter().min_by_key(|it| (it.lacks, it.id.clone())).ok_or(Error::plain(reason))
     }
 
     async fn make_offer(&self, id: &InstanceId, deadline: Instant) -> Result<Target<H::Link>> {
@@ -370,12 +378,13 @@ impl<H: Host> Switchover<H> {
 
     /// The protocols' part of the answer to `info`.
     pub fn brief(&self, options: Option<InfoOptions>) -> Brief {
-        let RoleState { says_master, is_taking_over, .. } = self.role.state();
+        let RoleState { says_master, is_taking_over, life, .. } = self.role.state();
         let extended = Extended {
             is_taking_over: Some(is_taking_over),
             switchover: (self.role.switchover_phase() >= SwitchoverPhase::Announced)
                 .then(|| self.number.get()),
             successor: self.successor.borrow().clone(),
+            life: Some(life),
         };
         let is_wanted = options.is_some_and(|options| options.extended);
         Brief { is_master: says_master, extended: is_wanted.then_some(extended) }

@@ -55,6 +55,7 @@ impl<H: Replication + RoleControl> Promotion<H> {
         }
         let obstacle = match self.host.candidacy() {
             _ if self.role.is_master() || self.role.is_being_handed_over_to() => "it is master too",
+            _ if self.role.is_stopping() => "it is stopping",
             Candidacy::Voter => "it only votes",
             Candidacy::Off if has_elections => "it takes no part in the elections",
             Candidacy::Follower | Candidacy::Leader if !has_elections => {
@@ -70,7 +71,7 @@ impl<H: Replication + RoleControl> Promotion<H> {
     }
 
     pub async fn take_offer(&self, session: Session, number: u64) -> Result {
-        if self.offer.get() != OfferState::Open(session, number) {
+        if self.offer.get() != OfferState::Open(session, number) || self.role.is_stopping() {
             return Err(Error::plain("the switchover was called off"));
         }
         self.offer.set(OfferState::Taking);

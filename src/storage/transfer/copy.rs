@@ -121,6 +121,7 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
                 sender.host.progress(deadline).await;
             }
             self.lock(false).await?;
+            self.receiver.check_receipts().await?;
         }
         self.follower.begin_afresh().await?;
         // A live copy has the present generation, so it is older than any that could complete.
@@ -151,13 +152,14 @@ impl<'a, 'b, H: Host> Copy<'a, 'b, H> {
 
     fn check(&self) -> Result {
         self.sender.role.check_authority(self.transfer.epoch)?;
-        if self.sender.host.schema_mark() != self.transfer.schema_mark {
-            let cause = "a sharded space was altered or truncated while it was copied";
-            return Err(Error::TransferFailed {
-                reason: format!("bucket {} stays: {cause}", self.bucket()),
-            });
-        }
-        self.follower.backlog.borrow().check()
+        let cause = if self.sender.host.schema_mark() != self.transfer.schema_mark {
+            "a sharded space was altered or truncated while it was copied"
+        } else if self.sender.role.is_stopping() {
+            "its source is stopping"
+        } else {
+            return self.follower.backlog.borrow().check();
+        };
+        Err(Error::TransferFailed { reason: format!("bucket {} stays: {cause}", self.bucket()) })
     }
 
     /// It leaves half of the transfer's time to the steps that follow.

@@ -25,6 +25,7 @@ use crate::storage::journal::keys::Search;
 use crate::storage::journal::mirror::Mirror;
 use crate::storage::journal::{Follower, Journal};
 use crate::storage::reads::turns::Turns;
+use crate::storage::receipts::Receipts;
 use crate::storage::records::{Records, admission};
 use crate::storage::replication::replicas::{Pacer, Replicas};
 use crate::storage::role::{Epoch, Role};
@@ -104,6 +105,7 @@ pub struct Intakes<H: Host> {
     pub(super) journal: Rc<Journal<H>>,
     pub(super) late_writes: Rc<LateWrites<H>>,
     collector: Rc<Collector<H>>,
+    receipts: Rc<Receipts<H>>,
     pub(super) turns: Rc<Turns<H>>,
     pub(super) capacity: Rc<Capacity<H>>,
     all: RefCell<BTreeMap<IntakeId, Rc<Intake<H>>>>,
@@ -120,6 +122,7 @@ impl<H: Host> Intakes<H> {
         journal: &Rc<Journal<H>>,
         late_writes: &Rc<LateWrites<H>>,
         collector: &Rc<Collector<H>>,
+        receipts: &Rc<Receipts<H>>,
         turns: &Rc<Turns<H>>,
         capacity: &Rc<Capacity<H>>,
     ) -> Rc<Self> {
@@ -133,6 +136,7 @@ impl<H: Host> Intakes<H> {
             journal: journal.clone(),
             late_writes: late_writes.clone(),
             collector: collector.clone(),
+            receipts: receipts.clone(),
             turns: turns.clone(),
             capacity: capacity.clone(),
             all: RefCell::default(),
@@ -145,6 +149,12 @@ impl<H: Host> Intakes<H> {
         let all = self.all.borrow();
         let chosen = all.iter().filter(|(id, _)| session.is_none_or(|session| id.0 == session));
         chosen.for_each(|(_, intake)| intake.end());
+    }
+
+    /// Ends those that no source can have given its buckets up for.
+    pub fn end_unsealed(&self) {
+        let all = self.all.borrow();
+        all.values().filter(|it| it.step.get() != IntakeStep::Sealed).for_each(|it| it.end());
     }
 
     pub fn abort(&self, id: IntakeId) {
@@ -203,6 +213,7 @@ impl<H: Host> Intakes<H> {
 
         self.role.await_authority().await?;
         self.host.check_spaces(&offer.spaces)?;
+        self.receipts.prepare(&offer.receipt_spaces).await?;
         let room = self.capacity.reserve_room(&intake.buckets, offer.memory).await?;
         self.await_absence(&intake.buckets).await?;
         self.role.check_authority(intake.epoch)?;

@@ -21,7 +21,7 @@ use crate::protocol::wire::{
     TransferAbort, TransferActivate, TransferDelete, TransferOffer, TransferOpen, TransferReserve,
     TransferRows, TransferSeal, TransferSettle, TransferTouch, TransferWritten, Written,
 };
-use crate::storage::host::{Chunk, Host};
+use crate::storage::host::{Chunk, Host, Space};
 use crate::storage::transfer::Tally;
 use crate::storage::transfer::outgoing::Sender;
 use crate::storage::transfer::source::Transfer;
@@ -43,7 +43,9 @@ pub struct Receiver<'a, H: Host> {
     link: H::Link,
     /// What our destination knows the transfer by. Upstream's has no such thing.
     key: Option<u64>,
+    /// The application's.
     spaces: Vec<String>,
+    receipt_spaces: Vec<String>,
     generations: Vec<u64>,
     in_flight: VecDeque<Pin<Box<dyn Future<Output = Result<bool>>>>>,
     tally: Tally,
@@ -60,11 +62,14 @@ impl<'a, H: Host> Receiver<'a, H> {
     ) -> Result<Self> {
         let last_key = &sender.last_key;
         last_key.update(|key| key + 1);
+        let (ours, theirs) = sender.host.spaces().into_iter().partition(|it| it.has_receipts);
+        let names = |spaces: Vec<Space>| spaces.into_iter().map(|space| space.name).collect();
         let mut this = Self {
             pulse: None,
             takes_changes: false,
             key: (link.kind() == Some(Kind::Ours)).then(|| last_key.get()),
-            spaces: sender.host.spaces().into_iter().map(|space| space.name).collect(),
+            spaces: names(theirs),
+            receipt_spaces: names(ours),
             generations: Vec::new(),
             in_flight: VecDeque::new(),
             tally: Tally::default(),
@@ -79,6 +84,7 @@ impl<'a, H: Host> Receiver<'a, H> {
                 from: sender.context.place().replicaset.as_str().to_owned(),
                 buckets: buckets.clone(),
                 spaces: this.spaces.clone(),
+                receipt_spaces: this.receipt_spaces.clone(),
                 turn_timeout: options.turn_timeout,
                 patience: 0.0,
                 memory: sender.memory_of(buckets).await?,
@@ -87,8 +93,9 @@ impl<'a, H: Host> Receiver<'a, H> {
             let answer = this.ask(options.turn_timeout, TransferReserve { key, offer }).await?;
             this.takes_changes = answer.takes_changes;
             this.start_pulse(key, seconds(ping_timeout * PULSE_PART));
-            return Ok(this);
+            return this.check_receipts().await.map(|()| this);
         }
+        this.check_receipts().await?;
         for &id in buckets {
             if this.ask(Duration::ZERO, RecoveryBucketStat { id }).await?.is_some() {
                 return Err(Error::BucketAlreadyExists { bucket_id: id });
@@ -96,6 +103,22 @@ impl<'a, H: Host> Receiver<'a, H> {
         }
         this.sync_upstream(SYNC_TIME).await?;
         Ok(this)
+    }
+
+    /// A repeat of a call would run again on an owner that lacks the call's receipt.
+    pub async fn check_receipts(&self) -> Result {
+        if self.takes_changes || self.receipt_spaces.is_empty() {
+            return Ok(());
+        }
+        let held = self.sender.host.buckets_with_receipts(&self.transfer.buckets).await?;
+        let Some(&id) = held.first() else { return Ok(()) };
+        self.transfer.held.replace(held);
+        let reason = format!(
+            "bucket {id} has receipts of calls with retry or an idempotency key, and instance {} \
+             runs a release that cannot keep them. It stays until they have expired",
+            self.link.label()
+        );
+        Err(Error::TransferFailed { reason })
     }
 
     fn start_pulse(&mut self, key: u64, pause: Duration) {

@@ -70,8 +70,8 @@ pub struct Transfer {
     pub(super) schema_mark: u64,
     /// Since when its buckets take no writes.
     pub(super) locked_at: Cell<Option<Instant>>,
-    /// The buckets whose writes did not end in time.
-    held: RefCell<Vec<BucketId>>,
+    /// The buckets whose writes did not end in time, or whose receipts keep them here.
+    pub(super) held: RefCell<Vec<BucketId>>,
     /// The destination may have given a binding seal, so only recovery can take the buckets back.
     is_bound: Cell<bool>,
     /// This and what follows are for a large bucket.
@@ -93,7 +93,7 @@ pub struct Sent {
     /// The buckets have left, even if after an error their activation is up to recovery.
     pub have_left: bool,
     pub volume: Volume,
-    /// The buckets whose writes did not end in time.
+    /// The buckets whose writes did not end in time, or whose receipts keep them here.
     pub held: Vec<BucketId>,
     pub error: Option<Error>,
 }

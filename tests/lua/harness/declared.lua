@@ -100,13 +100,15 @@ function Declared:start(names, script)
     end
 end
 
-function Declared:kill(name)
+-- With SIGKILL unless told otherwise. Returns how the process ended.
+function Declared:kill(name, signal)
     local instance = self.running[name]
     self.running[name] = nil
     instance.connection:close()
-    instance.handle:kill()
-    process.wait(instance.handle, 30)
+    instance.handle:signal(require('popen').signal[signal or 'SIGKILL'])
+    local status = process.wait(instance.handle, 30)
     instance.handle:close()
+    return status
 end
 
 function Declared:eval(name, code, ...)

@@ -6,6 +6,7 @@ local socket = require('socket')
 
 rawset(_G, 'vshard', require('vshard'))
 rawset(_G, 'app', require('harness.app'))
+require('harness.counters')
 
 local function describe(err)
     local ok, text = pcall(tostring, err)

@@ -9,6 +9,8 @@ local KEYS = 'storage/journal/keys.rs'
 local LATE = 'storage/collector/late.rs'
 local VERDICT = 'storage/recovery/verdict.rs'
 local CATCH_UP = 'storage/take_over/catch_up.rs'
+local ELECTION = 'storage/election/mod.rs'
+local RECEIPTS = 'storage/receipts/mod.rs'
 local SWITCHOVER = 'storage/switchover/mod.rs'
 
 local NO_SETTLING = {
@@ -352,6 +354,34 @@ return {
             'let claims = <<role.is_master || role.is_taking_over>>',
             'role.is_master || role.is_taking_over || member.claims',
         },
+    },
+    {
+        name = 'Silence is taken for the death of the leader',
+        { ELECTION, '(<<loss.is_refused>> && was_running)', 'true' },
+    },
+    {
+        name = 'One refused connection is taken for the death of the leader',
+        { ELECTION, '<<witnesses > size / 2>>', 'witnesses.max(size) > 0' },
+    },
+    {
+        name = 'A leader that has announced its stop is taken for dead',
+        { ELECTION, '<<loss.last_word == LastWord { term, life: Life::Running }>>', 'true' },
+    },
+    {
+        name = 'A leader that is told to stop does not hand over',
+        { 'storage/stop/mod.rs', 'if <<place.config.shutdown_switchover>>', 'false' },
+    },
+    {
+        name = 'A repeat believes a receipt that is not committed',
+        { RECEIPTS, '<<host.await_commits().await>>', 'Ok(())' },
+    },
+    {
+        name = 'A commit that has outlasted its caller is forgotten',
+        { RECEIPTS, '<<self.cleared_doubts.get() < self.doubts.get()>>', 'false' },
+    },
+    {
+        name = 'A repeat does not wait for the first attempt',
+        { RECEIPTS, '<<!self.running.borrow().contains(call)>>', 'true' },
     },
     {
         name = 'A rebalancer never stops',

@@ -37,6 +37,8 @@ local function route(router, method, bucket, args, opts, is_write)
     -- With `mode = 'write'`, crud reads from the master.
     if method == 'callrw' and not is_write then
         return router:read_with(method, bucket, ENTRY, args, opts, send_plainly)
+    elseif is_write and router.config.options.crud_retry then
+        opts = { timeout = opts.timeout, retry = true }
     end
     return router[method](router, bucket, ENTRY, args, opts)
 end

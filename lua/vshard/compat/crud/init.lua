@@ -25,11 +25,6 @@ crud.ENTRY = wire.ENTRY
 local HANDLERS = {
     ['_crud.get_on_storage'] = by_key.read_row,
     ['_crud.locate_on_storage'] = by_key.read_row,
-    ['_crud.insert_on_storage'] = by_key.write_row,
-    ['_crud.replace_on_storage'] = by_key.write_row,
-    ['_crud.update_on_storage'] = by_key.write_row,
-    ['_crud.upsert_on_storage'] = by_key.write_row,
-    ['_crud.delete_on_storage'] = by_key.write_row,
     ['_crud.insert_many_on_storage'] = batch,
     ['_crud.replace_many_on_storage'] = batch,
     ['_crud.upsert_many_on_storage'] = batch,
@@ -38,6 +33,10 @@ local HANDLERS = {
     ['_crud.len_on_storage'] = scans,
     ['_crud.get_border_on_storage'] = scans,
 }
+
+for name in pairs(wire.ROW_WRITES) do
+    HANDLERS[name] = by_key.write_row
+end
 
 ---@type table<string, vshard.CrudHandler> These come first for a request that has a bucket.
 local HANDLERS_BY_KEY = {

@@ -8,6 +8,15 @@ local wire = {}
 ---Each request is a call of this function, with the arguments `{user, function, ...}`.
 wire.ENTRY = '_crud.call_on_storage'
 
+---The functions that write one row.
+wire.ROW_WRITES = {
+    ['_crud.insert_on_storage'] = true,
+    ['_crud.replace_on_storage'] = true,
+    ['_crud.update_on_storage'] = true,
+    ['_crud.upsert_on_storage'] = true,
+    ['_crud.delete_on_storage'] = true,
+}
+
 ---An error as a direct call's future gives it: Tarantool's own are `box.error` objects.
 ---@param err any
 ---@return any

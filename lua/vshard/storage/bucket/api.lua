@@ -8,6 +8,7 @@ local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local parallel = require('vshard.parallel')
+local receipt_spaces = require('vshard.storage.bucket.rows.receipt_spaces')
 local refs = require('vshard.storage.bucket.refs')
 local rows = require('vshard.storage.bucket.rows')
 local state = require('vshard.storage.state')
@@ -143,8 +144,10 @@ function api.bucket_collect(id)
     refs.take(id, false)
     local data = {}
     local ok, err = attempt(function()
-        for i, space in ipairs(rows.spaces()) do
-            data[i] = { space.name, rows.select(space, id) }
+        for _, space in ipairs(rows.spaces()) do
+            if not receipt_spaces.includes(space) then
+                table.insert(data, { space.name, rows.select(space, id) })
+            end
         end
     end)
     refs.drop(id, false)
@@ -258,7 +261,7 @@ end
 function api.sharded_spaces()
     local spaces = {}
     for _, space in ipairs(rows.usable_spaces()) do
-        spaces[space.id] = space
+        spaces[space.id] = not receipt_spaces.includes(space) and space or nil
     end
     return spaces
 end

@@ -153,10 +153,22 @@ local RAISES =
 local FOR_MASTERS =
     { bucket_recv = true, rebalancer_apply_routes = true, recovery_bucket_stat = true }
 
+-- These begin a user's call, other than through `vshard.storage.call`.
+local BEGINS_CALL = {
+    call_on_rows = true,
+    storage_ref = true,
+    storage_ref_make_with_buckets = true,
+    view_crud = true,
+    view_map = true,
+}
+
 ---@param name string
 ---@param ... any
 ---@return any ...
 return function(name, ...)
+    if BEGINS_CALL[name] then
+        state.check_alive()
+    end
     if SCANS[name] then
         return SCANS[name](...)
     end

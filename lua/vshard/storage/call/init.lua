@@ -3,6 +3,7 @@
 
 local buckets = require('vshard.storage.bucket.records')
 local invoke = require('vshard.storage.invoke')
+local once = require('vshard.storage.call.once')
 local refs = require('vshard.storage.bucket.refs')
 local state = require('vshard.storage.state')
 local traffic = require('vshard.storage.bucket.traffic')
@@ -10,6 +11,7 @@ local traffic = require('vshard.storage.bucket.traffic')
 local access, reads, writes = buckets.access, buckets.reads, buckets.writes
 local recent_reads, recent_writes = traffic.reads, traffic.writes
 local READ, WRITE = buckets.READ, buckets.WRITE
+local ONCE = require('vshard.cluster.link').ONCE
 
 ---Returns true and up to three results; `false, err` if the function failed; `nil, err` if it
 ---was refused.
@@ -28,19 +30,25 @@ return function(id, mode, name, args, keeps_tuples)
     else
         allowed = mode == 'read' and (access[id] or 0) >= READ
     end
-    if allowed and state.is_enabled and state.is_configured then
+    if allowed and state.is_enabled and state.is_configured and state.life ~= 'closed' then
         counts[id] = (counts[id] or 0) + 1
         local tally = counts == writes and recent_writes or recent_reads
         tally[id] = (tally[id] or 0) + 1
     else
         state.check_open()
+        state.check_alive()
         local is_taken, refusal = refs.take(id, refs.is_write(mode))
         if not is_taken then
             return nil, refusal
         end
     end
 
-    local ok, first, second, third = invoke(name, args, keeps_tuples)
+    local ok, first, second, third
+    if name == ONCE and counts == writes then
+        ok, first, second, third = once(id, args, keeps_tuples)
+    else
+        ok, first, second, third = invoke(name, args, keeps_tuples)
+    end
 
     local count = counts[id]
     if count and count > 0 and access[id] == WRITE and not state.is_draining then

@@ -1,11 +1,10 @@
 -- `Host` on `_bucket`, and on the bootstrap's plan in `_schema`.
 
-local atomic = require('vshard.storage.bucket.atomic')
 local buckets = require('vshard.storage.bucket.records')
+local own_transaction = require('vshard.storage.host.own_transaction')
 
 -- Upstream ignores this key.
 local PLAN_KEY = 'vshard_bootstrap'
-local HAS_SYNC_TRANSACTIONS = not (_TARANTOOL:find('^2%.') or _TARANTOOL:find('^3%.0%.'))
 
 ---@class vshard.Change
 ---@field op 'insert'|'replace'|'delete'|'plan'
@@ -74,11 +73,9 @@ function functions.commit(changes)
     if box.is_in_txn() then
         apply(changes)
     else
-        -- A deposed leader with an asynchronous change that nobody has seen cannot rejoin.
-        local is_sync = HAS_SYNC_TRANSACTIONS and box.cfg.election_mode ~= 'off'
-        atomic(function()
+        own_transaction(function()
             apply(changes)
-        end, is_sync and { is_sync = true } or nil)
+        end)
     end
 end
 

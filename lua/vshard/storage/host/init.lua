@@ -62,6 +62,21 @@ function instance.is_down(id)
     return not other or other:is_down()
 end
 
+---@param id string
+---@return table?
+function instance.loss(id)
+    local other = state.replicaset.instances[id]
+    local view = other and other:is_down() and other.view
+    if view and view.trouble and view.last_word then
+        return { is_refused = view.trouble.is_refused, last_word = view.last_word }
+    end
+end
+
+---@return boolean
+function instance.has_requests()
+    return box.stat.net().REQUESTS.current > role.count_parked()
+end
+
 -- The native module holds this table, so after a reload it runs the new functions.
 local functions = require('vshard.reload').keep('storage.host', {})
 
@@ -69,6 +84,7 @@ for _, part in ipairs({
     instance,
     (require('vshard.storage.host.buckets')),
     (require('vshard.storage.host.log')),
+    (require('vshard.storage.host.receipts')),
     (require('vshard.storage.host.replication')),
     (require('vshard.storage.host.rows')),
     (require('vshard.storage.host.promotion')),

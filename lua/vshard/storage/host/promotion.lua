@@ -1,7 +1,9 @@
 -- `Host` on what makes an instance writable: `read_only`, elections, and a cluster config.
 
+local members = require('vshard.storage.members')
 local private = require('vshard.host.private')
 local role = require('vshard.storage.setup.role')
+local state = require('vshard.storage.state')
 
 local functions = {}
 
@@ -18,6 +20,21 @@ function functions.candidacy()
         return mode
     end
     return box.info.election.state == 'leader' and 'leader' or 'follower'
+end
+
+---@return string?
+function functions.leader()
+    for id, instance in pairs(state.replicaset.instances) do
+        local entry = instance ~= state.instance and members.entry(instance)
+        if entry and entry.id == box.info.election.leader then
+            return id
+        end
+    end
+end
+
+---@return boolean
+function functions.is_candidate()
+    return box.cfg.election_mode == 'candidate' and not box.cfg.read_only
 end
 
 -- Before 2.10, `box.ctl.promote` returns before its election has been won.
@@ -45,6 +62,11 @@ function functions.promote()
     if not ok and box.info.ro then
         error(err, 0)
     end
+end
+
+function functions.ask_for_election()
+    box.ctl.promote()
+    role.refresh()
 end
 
 ---Whether the cluster config, as its sources have it now, makes this instance writable.

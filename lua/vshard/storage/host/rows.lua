@@ -4,6 +4,7 @@ local await_commits = require('vshard.storage.host.log').await_commits
 local breathe = require('vshard.storage.bucket.breathe')
 local keys = require('vshard.storage.bucket.rows.keys')
 local late_writes = require('vshard.storage.bucket.late_writes')
+local receipt_spaces = require('vshard.storage.bucket.rows.receipt_spaces')
 local rows = require('vshard.storage.bucket.rows')
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
@@ -21,7 +22,7 @@ local functions = {
     schema_mark = schema.mark,
 }
 
----@return { name: string, is_logged: boolean, hides_writes: boolean }[]
+---@return table[] spaces Each is a `Space` of src/storage/host/rows.rs.
 function functions.spaces()
     local spaces = {}
     for i, space in ipairs(rows.spaces()) do
@@ -29,6 +30,7 @@ function functions.spaces()
             name = space.name,
             is_logged = box.cfg.wal_mode ~= 'none' and not space.temporary,
             hides_writes = space.engine == 'vinyl' or box.cfg.memtx_use_mvcc_engine == true,
+            has_receipts = receipt_spaces.includes(space),
         }
     end
     return spaces

@@ -55,6 +55,7 @@ local function broadcast()
         box.broadcast('vshard.role', {
             is_master = state.says_master,
             is_taking_over = state.is_taking_over,
+            life = state.life,
             epoch = state.epoch,
         })
     end
@@ -65,6 +66,7 @@ end
 function role.publish(standing)
     state.says_master, state.is_taking_over = standing.says_master, standing.is_taking_over
     state.takes_writes, state.is_draining = standing.takes_writes, standing.is_draining
+    state.life = standing.life
     guard()
     state.role_changed:broadcast()
     broadcast()
@@ -116,10 +118,11 @@ end
 ---@param was_master boolean
 ---@param timeout number
 ---@param was_taking_over? boolean
----@return 'changed'|'unchanged'|'full'
+---@return 'changed'|'unchanged'|'full'|'stopping'
 function role.await_change(was_master, timeout, was_taking_over)
     local function is_as_known()
         return state.says_master == was_master
+            and state.life == 'running'
             and (was_taking_over == nil or state.is_taking_over == was_taking_over)
     end
     role.refresh()
@@ -136,7 +139,12 @@ function role.await_change(was_master, timeout, was_taking_over)
         end)
         private.parked = private.parked - 1
     end
-    return is_as_known() and 'unchanged' or 'changed'
+    return is_as_known() and 'unchanged' or state.life == 'running' and 'changed' or 'stopping'
+end
+
+---@return integer count The calls that wait in `await_change`.
+function role.count_parked()
+    return private.parked
 end
 
 ---Sets, replaces, removes or lists triggers, as `box` does. A new one runs at once if the

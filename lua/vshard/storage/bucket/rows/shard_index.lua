@@ -4,6 +4,7 @@ local decimal = require('decimal')
 local errors = require('vshard.error')
 local ffi = require('ffi')
 local key_def = require('key_def')
+local receipt_spaces = require('vshard.storage.bucket.rows.receipt_spaces')
 local state = require('vshard.storage.state')
 
 -- Above this, one float32 stands for several whole numbers.
@@ -33,6 +34,9 @@ local shard_index = {}
 ---@param space any
 ---@return any index Nil if the space is not sharded.
 function shard_index.find(space)
+    if receipt_spaces.includes(space) then
+        return space.index.expiry and space.index[0]
+    end
     local wanted = state.config.options.shard_index
     local is_users = space.id > box.schema.SYSTEM_ID_MAX and space.name ~= '_bucket'
     local index = is_users and space.index[wanted]
