@@ -95,7 +95,7 @@ $(PREVIOUS_MODULE): build/optimisation
 setup-%:
 	@TARANTOOL='$(TARANTOOL)' scripts/setup.sh $*
 
-demo: setup-run build/5.1/vshard/native.so ## Show a failover, a switchover and a rebalancing on a real cluster
+demo: setup-run build/5.1/vshard/native.so ## Show a crash, a failover, a switchover and a rebalancing on a real cluster
 	@LUA_PATH='$(CURDIR)/lua/?.lua;$(CURDIR)/lua/?/init.lua;;' \
 		LUA_CPATH='$(CURDIR)/build/5.1/?.so;;' exec $(TARANTOOL) examples/demo.lua
 

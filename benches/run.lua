@@ -27,6 +27,8 @@ local SCENARIOS = {
     'crud_replace',
     'crud_select',
     'crud_count',
+    'retry',
+    'receipts',
     'switchover',
     'pause',
     'crash',

@@ -1,5 +1,6 @@
--- The tutorial, which `make demo` runs. This process is the router: it writes through a failover,
--- a switchover, and the arrival of a third replicaset. Read topology.lua and storage.lua with it.
+-- The tutorial, which `make demo` runs. This process is the router: it writes through a crash, a
+-- failover, a switchover, and the arrival of a third replicaset. Read topology.lua and storage.lua
+-- with it.
 
 local fiber = require('fiber')
 local fio = require('fio')
@@ -26,15 +27,17 @@ local function configure_router(replicasets)
 end
 
 -- A key's bucket is a hash of it. The router finds the bucket's replicaset and its master, and
--- within the timeout waits out a failover or a moving bucket.
+-- within the timeout waits out a failover or a moving bucket. With `retry`, a write that was under
+-- way in a crash is sent again, and takes effect once.
 local function write_user()
-    local id = written + 1
+    written = written + 1
+    local id = written
     local bucket_id = router.bucket_id_strcrc32(id)
     local ok, err = router.callrw(bucket_id, 'put_user', { id, bucket_id, 'user ' .. id }, {
         timeout = 30,
+        retry = true,
     })
     assert(ok, tostring(err))
-    written = id
 end
 
 local function read_user(id)
@@ -99,8 +102,28 @@ local function start()
     show_cluster()
 end
 
+local function crash()
+    say('\n2. The master b1 is killed under 20 writers, and is started again.')
+    local writers, halfway = {}, written + 500
+    for i = 1, 20 do
+        writers[i] = fiber.new(write_users, 50)
+        writers[i]:set_joinable(true)
+    end
+    while written < halfway do
+        fiber.sleep(0.001)
+    end
+    instances.kill('b1')
+    instances.start('b1', 'ab', 'master')
+    for _, writer in ipairs(writers) do
+        assert(writer:join())
+    end
+    say('   None of the 1000 inserts failed, and none ran twice.')
+    wait_for_instances()
+    show_cluster()
+end
+
 local function fail_over()
-    say('\n2. The master a1 is killed. A second later a2 is promoted; nobody tells the router.')
+    say('\n3. The master a1 is killed. A second later a2 is promoted; nobody tells the router.')
     instances.kill('a1')
     fiber.create(function()
         fiber.sleep(1)
@@ -120,7 +143,7 @@ local function fail_over()
 end
 
 local function switch_over()
-    say('\n3. The master b1 hands over to b2 by plan, while the writes go on.')
+    say('\n4. The master b1 hands over to b2 by plan, while the writes go on.')
     local writer = fiber.new(write_users, 1000)
     writer:set_joinable(true)
     fiber.sleep(0.02)
@@ -137,7 +160,7 @@ local function is_settled(name)
 end
 
 local function grow()
-    say('\n4. A third replicaset joins while the writes go on.')
+    say('\n5. A third replicaset joins while the writes go on.')
     start_replicaset('c', 'abc')
     wait_for_instances()
     -- Routers first, so that they know of the place that buckets are about to move to.
@@ -162,7 +185,7 @@ local function verify()
     for id = 1, written do
         assert(read_user(id) == 'user ' .. id, 'a user is lost')
     end
-    say('\n5. No write failed, and all %d users were read back.', written)
+    say('\n6. No write failed, and all %d users were read back.', written)
 end
 
 -- The log would drown the story.
@@ -170,6 +193,7 @@ require('log').level(1)
 
 local ok, err = pcall(function()
     start()
+    crash()
     fail_over()
     switch_over()
     grow()

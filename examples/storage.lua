@@ -13,10 +13,11 @@ local name, replicasets, role = arg[1], arg[2], arg[3]
 _G.vshard = require('vshard')
 
 -- The application. A router calls these for a bucket, which cannot move while they run.
-function _G.put_user(id, bucket_id, user_name)
-    box.space.users:replace({ id, bucket_id, user_name })
+-- A transactional function commits together with its result, which `retry` can then give again.
+_G.put_user = _G.vshard.storage.transactional(function(id, bucket_id, user_name)
+    box.space.users:insert({ id, bucket_id, user_name })
     return true
-end
+end)
 
 function _G.get_user(id)
     local user = box.space.users:get(id)

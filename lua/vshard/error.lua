@@ -99,12 +99,12 @@ local KINDS = {
     [1050] = { 'VIEW_IS_LOST', 'reason', 'The scan has lost its view of the buckets: {1}' },
     [1051] = { 'CRUD_UNGUARDED', 'reason',
         "While buckets move, crud's scans may miss rows or repeat them: {1}" },
-    [1080] = { 'OUTCOME_UNKNOWN', 'reason', 'The call may or may not have taken effect: {1}' },
-    [1081] = { 'RESULT_UNKNOWN', '',
+    [1120] = { 'OUTCOME_UNKNOWN', 'reason', 'The call may or may not have taken effect: {1}' },
+    [1121] = { 'RESULT_UNKNOWN', '',
         'The call has committed and does not run again, but its result was not kept' },
-    [1082] = { 'KEY_IS_REUSED', '',
+    [1122] = { 'KEY_IS_REUSED', '',
         'The idempotency key belongs to a call with another function or other arguments' },
-    [1083] = { 'RETRY_REFUSED', 'reason', 'The call has not run, since it could run twice: {1}' },
+    [1123] = { 'RETRY_REFUSED', 'reason', 'The call has not run, since it could run twice: {1}' },
 }
 
 local errors = {}

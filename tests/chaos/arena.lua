@@ -85,6 +85,7 @@ function Arena:launch(node, is_writable)
     self.masters.adjust(config, is_writable)
     self.lives = self.lives + 1
     local life = self.lives
+    node.call_gate:set_listening(true)
     node:spawn():exec(workload.install_storage, node.replicaset.name, life, disk_of(node))
     node:call('vshard.storage.cfg', config, node.id)
 end
@@ -101,10 +102,11 @@ function Arena:start(node, is_writable)
     self:enlist(node)
 end
 
-function Arena:kill(node)
+function Arena:kill(node, signal)
     t.ok(node:is_running(), node.name .. ' has ended by itself')
     node.is_up = false
-    node:kill()
+    node:kill(signal)
+    node.call_gate:set_listening(false)
 end
 
 function Arena:promote(node)
@@ -257,7 +259,7 @@ end
 
 function Arena:start_load(seed)
     for i, router in ipairs(self.cluster.routers) do
-        router:exec(workload.start_router, i * 1e8, seed + i)
+        router:exec(workload.start_router, i * 1e8, seed + i, self.masters.is_synchronous)
     end
 end
 

@@ -12,6 +12,19 @@ function faults.kill(arena, blow)
     arena:start(blow.victim, blow.victim == blow.master)
 end
 
+-- It is told to stop. Half of the time it is killed at some step of that.
+function faults.stop(arena, blow)
+    if blow.random(2) == 1 then
+        blow.victim:signal('SIGTERM')
+        fiber.sleep(blow.random(100) / 1000)
+        arena:kill(blow.victim)
+    else
+        arena:kill(blow.victim, 'SIGTERM')
+    end
+    fiber.sleep(blow.duration)
+    arena:start(blow.victim, blow.victim == blow.master)
+end
+
 -- The former master comes back on its files, read-only, and hands over the tail of its log.
 function faults.failover(arena, blow)
     arena:kill(blow.master)

@@ -15,11 +15,22 @@ Gate.__index = Gate
 
 function Gate.open(address, target)
     local self = setmetatable({ target = target, pipes = {}, changed = fiber.cond() }, Gate)
-    local host, port = address:match('(.+):(%d+)')
-    self.listener = assert(socket.tcp_server(host, port, function(client)
-        self:serve(client)
-    end))
+    self.address = address
+    self:set_listening(true)
     return self
+end
+
+-- While it does not listen, new connections are refused, as by a process that is gone.
+function Gate:set_listening(should_listen)
+    local host, port = self.address:match('(.+):(%d+)')
+    if should_listen and not self.listener then
+        self.listener = assert(socket.tcp_server(host, port, function(client)
+            self:serve(client)
+        end))
+    elseif self.listener and not should_listen then
+        self.listener:close()
+        self.listener = nil
+    end
 end
 
 -- Copies one direction until its source ends or the pipe is cut.
@@ -128,7 +139,7 @@ function Gate:forget(pick)
 end
 
 function Gate:close()
-    self.listener:close()
+    self:set_listening(false)
     for pipe in pairs(self.pipes) do
         self:cut(pipe)
     end

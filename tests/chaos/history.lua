@@ -12,6 +12,7 @@ local REFUSALS = {
     MISSING_MASTER = true,
     NON_MASTER = true,
     NO_ROUTE_TO_BUCKET = true,
+    RETRY_REFUSED = true,
     STORAGE_IS_DISABLED = true,
     TRANSFER_IS_IN_PROGRESS = true,
     WRONG_BUCKET = true,
@@ -116,6 +117,8 @@ function history.judge(record)
             report('write %d to bucket %d ran %d times', write.id, write.bucket, found)
         elseif found == 1 and kind == 'refused' then
             report('write %d was refused with %s, yet it ran', write.id, write.error)
+        elseif found == 0 and write.error == 'RESULT_UNKNOWN' then
+            report('write %d was said to have committed, and is lost', write.id)
         elseif found == 0 and receipt and is_unreplicated(record, receipt) then
             counts.lost_with_a_disk = counts.lost_with_a_disk + 1
         elseif found == 0 and receipt then

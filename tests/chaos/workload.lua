@@ -35,14 +35,14 @@ function workload.install_storage(replicaset, life, disk)
 
     -- Each execution makes a row of its own. A write that ran twice therefore shows as two rows,
     -- and the tail of a former master's log never conflicts with what its heir wrote.
-    function app.record(write, bucket, delay, coin)
+    local function record(atomic, write, bucket, delay, coin)
         if delay > 0 then
             fiber.sleep(delay)
         end
         local opts, at = box.space._bucket:get(bucket)[4], clock.monotonic()
         executions = executions + 1
         local key = life * 1e8 + executions
-        local new_coin = box.atomic(function()
+        local new_coin = atomic(function()
             box.space.kv:insert({ key, bucket, write })
             return pay(key, bucket, coin)
         end)
@@ -55,6 +55,17 @@ function workload.install_storage(replicaset, life, disk)
             lsn = box.info.lsn,
         }
     end
+
+    function app.record(...)
+        return record(box.atomic, ...)
+    end
+
+    app.record_as_one = vshard.storage.transactional
+        and vshard.storage.transactional(function(write, bucket, _, coin)
+            return record(function(job)
+                return job()
+            end, write, bucket, 0, coin)
+        end)
 
     function app.owned()
         local ids = {}
@@ -87,8 +98,9 @@ function workload.install_storage(replicaset, life, disk)
     end
 end
 
--- Starts writers, and a reader that maps. Their history is in `app.load`.
-function workload.start_router(first_write, seed)
+-- Starts writers, and a reader that maps. Their history is in `app.load`. With `may_retry`, half
+-- of the writes have `retry`.
+function workload.start_router(first_write, seed, may_retry)
     local fiber = require('fiber')
     local count = vshard.router.bucket_count()
     local load = { writes = {}, maps = 0, violations = {}, fibers = {} }
@@ -104,7 +116,9 @@ function workload.start_router(first_write, seed)
         local args =
             { entry.id, entry.bucket, math.random(10) == 1 and 0.02 or 0, coin and coin.id or nil }
         local options = { timeout = math.random(4) == 1 and 2 or 0.3 }
-        local receipt, err = vshard.router.callrw(entry.bucket, 'app.record', args, options)
+        options.retry = may_retry and math.random(2) == 1
+        local func = options.retry and math.random(2) == 1 and 'app.record_as_one' or 'app.record'
+        local receipt, err = vshard.router.callrw(entry.bucket, func, args, options)
         entry.receipt = receipt
         if receipt and receipt.coin then
             table.insert(coins, { id = receipt.coin, bucket = entry.bucket })

@@ -393,7 +393,8 @@ local function call_many(router, mode, list, opts)
         error(text:format(native.CALLS_IN_BATCH, #list), 0)
     elseif request.opts or request.attempt_timeout then
         error(
-            'A batch takes no options but timeout, prefer_replica, balance, retry and idempotency_key',
+            'A batch takes no options but timeout, prefer_replica, balance, retry '
+                .. 'and idempotency_key',
             0
         )
     end

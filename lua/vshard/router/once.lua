@@ -1,6 +1,6 @@
 -- Writes with `retry` or `idempotency_key`. Such a write is an ordinary routed call of the name
--- `ONCE`, whose arguments say what its receipt is called and how long that must last. A storage that
--- keeps no receipts has no function of that name, and so runs nothing.
+-- `ONCE`, whose arguments say what its receipt is called and how long that must last. A storage
+-- that keeps no receipts has no function of that name, and so runs nothing.
 
 local Link = require('vshard.cluster.link')
 local call = require('vshard.cluster.call')

@@ -157,7 +157,8 @@ for name, mode in pairs(pursuit.MODES) do
         local request = pursuit.request(router, mode, bucket, func, args, opts)
         if request.opts then
             error(
-                'A session takes no options but timeout, request_timeout, retry and idempotency_key',
+                'A session takes no options but timeout, request_timeout, retry '
+                    .. 'and idempotency_key',
                 2
             )
         end

@@ -23,7 +23,7 @@ local function survives(variant, fault_count)
 end
 
 t.test('a fault of each kind during rebalancing loses no write and doubles no bucket', function()
-    t.ok(survives(variants.all.memtx, 13).coins_deleted > 0)
+    t.ok(survives(variants.all.memtx, 14).coins_deleted > 0)
 end)
 
 for _, name in ipairs({ 'vinyl', 'fixed', 'mvcc', 'elections' }) do

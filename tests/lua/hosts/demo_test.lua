@@ -66,6 +66,7 @@ t.test(
         local status, output = finish()
         t.eq(status.exit_code, 0, output)
         t.ok(output:find('a1  master [^\n]* runs the rebalancer'), output)
+        t.ok(output:find('killed under 20 writers.*None of the 1000 inserts failed'), output)
         t.ok(output:find('a2  master [^\n]* runs the rebalancer'), output)
         t.ok(output:find('c has  [1-9]%d buckets'), output)
         t.ok(output:find('hands over.*b1  replica.*b2  master'), output)

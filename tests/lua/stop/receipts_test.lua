@@ -311,9 +311,7 @@ end)
 
 for _, kind in ipairs({ 'upstream', 'previous' }) do
     t.test(
-        ('a storage of the %s kind runs no such call, and gets no bucket with receipts'):format(
-            kind
-        ),
+        ('the %s release runs no such call, and gets no bucket with receipts'):format(kind),
         function()
             local config = { rebalancer_mode = 'off' }
             local cluster =

@@ -91,7 +91,8 @@ t.test("Tarantool's roles are stopped only after the hand-over", function()
     local script = [[package.preload.farewell = function()
         local function nothing() end
         return { validate = nothing, apply = nothing, stop = function()
-            print('the role stops while ' .. vshard.storage._call('info', { extended = true }).extended.life)
+            local info = vshard.storage._call('info', { extended = true })
+            print('the role stops while ' .. info.extended.life)
             io.stdout:flush()
         end }
     end]]
