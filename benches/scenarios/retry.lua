@@ -1,4 +1,4 @@
--- What `retry` adds to a write. Each round makes the same write with and without it, on one cluster.
+-- What `retry` adds to a write. A round makes the same write with and without it, on one cluster.
 
 local clusters = require('benches.lib.clusters')
 

@@ -35,7 +35,7 @@ function workload.install_storage(replicaset, life, disk)
 
     -- Each execution makes a row of its own. A write that ran twice therefore shows as two rows,
     -- and the tail of a former master's log never conflicts with what its heir wrote.
-    local function record(atomic, write, bucket, delay, coin)
+    local function execute(atomic, write, bucket, delay, coin)
         if delay > 0 then
             fiber.sleep(delay)
         end
@@ -57,12 +57,12 @@ function workload.install_storage(replicaset, life, disk)
     end
 
     function app.record(...)
-        return record(box.atomic, ...)
+        return execute(box.atomic, ...)
     end
 
     app.record_as_one = vshard.storage.transactional
         and vshard.storage.transactional(function(write, bucket, _, coin)
-            return record(function(job)
+            return execute(function(job)
                 return job()
             end, write, bucket, 0, coin)
         end)

@@ -287,8 +287,9 @@ t.test('a write whose answer is lost is sent again, and does not run again', fun
     t.eq(
         cluster.router:exec(function(func)
             local replicaset, retry = vshard.router.route(1), { retry = true, timeout = 1 }
+            local async = { retry = true, is_async = true }
             return {
-                select(2, vshard.router.callrw(1, func, { 1 }, { retry = true, is_async = true })).message:match(
+                select(2, vshard.router.callrw(1, func, { 1 }, async)).message:match(
                     'an async call'
                 ),
                 select(2, vshard.router.map_callrw(func, { 1 }, retry)).message:match(
