@@ -355,17 +355,24 @@ local function move_on(bucket)
 end
 
 -- Holds back either side's quorum while a bucket is arriving. A quorum that never comes ends the
--- transfers, so a large bucket gets through between two of those.
+-- transfers, so every large bucket gets through between two of those.
 local function withhold_quorums(sides, buckets)
     local draw, timeout = generator.dice(run.plan.seed, 'quorums'), run.plan.synchro_timeout
     local next_loss = 1
+    local function least_moves()
+        local least = math.huge
+        for _, bucket in ipairs(buckets) do
+            least = bucket.is_large and math.min(least, bucket.moves) or least
+        end
+        return least
+    end
     while not is_over() do
         local bucket = buckets[draw(#buckets)]
         if ask(bucket.side.other, 'await_receiving', bucket.id, 0.1) then
-            local is_late = run.totals.large_moves < next_loss
+            local is_late = least_moves() < next_loss
             count(is_late and 'late quorum' or 'no quorum')
             ask(sides[draw(2)], 'withhold_quorum', timeout * (is_late and draw(10) / 50 or 1.2))
-            next_loss = is_late and next_loss or run.totals.large_moves + draw(4)
+            next_loss = is_late and next_loss or least_moves() + draw(2)
             fiber.sleep(draw(10) / 10)
         end
     end
