@@ -56,8 +56,8 @@ run_luatest() {
     # luatest empties VARDIR, and the names of its sockets there must be short.
     scratch=$(mktemp -d /tmp/vshard.XXXXXX)
     export VARDIR="$scratch/t"
-    # Some tests run `tarantool` by that name.
-    ln -s "$tarantool" "$scratch/tarantool"
+    # Some tests run `tarantool` by that name, and luatest takes a file of any other for a script.
+    cp "$tarantool" "$scratch/tarantool"
     export PATH="$scratch:$PATH"
     export TT_PRELOAD="$root/tests/outside/preload.lua"
     export OUTSIDE_LUA_PATH=
