@@ -6,23 +6,16 @@
 
 local errors = require('vshard.error')
 local fiber = require('fiber')
-local is_only_registered = require('vshard.storage.is_only_registered')
+local lookup = require('vshard.storage.lookup')
 local private = require('vshard.host.private')
-local state = require('vshard.storage.state')
 
 local find_function, is_box_error = private.find_function, private.is_box_error
--- What `box.iproto.export` has been given. It comes after stored functions and before globals.
-local exported = private.exported
-local box, globals, pcall, rawget, type = box, _G, pcall, rawget, type
+local follow_path, is_only_registered = lookup.follow_path, lookup.is_only_registered
+local box, pcall, type = box, pcall, type
 
 -- Where a tuple can travel with its format, callers still expect a plain array.
 local is_tuple = box.tuple.format and box.tuple.is
-local MOST_PATHS = 10000
 local NO_ARGS = {}
-
----@type table<string, string[]> The keys that lead from the globals to a function, by its name.
-local paths = {}
-local path_count = 0
 
 ---@param value any
 ---@return any
@@ -59,14 +52,6 @@ local function finish(name, keeps_tuples, ok, first, second, third)
     return true, first, second, third
 end
 
----@param name any
-local function remember_path(name)
-    if type(name) == 'string' and name:find('^[%w_.]+$') and path_count < MOST_PATHS then
-        path_count = path_count + (paths[name] and 0 or 1)
-        paths[name] = name:split('.') ---@diagnostic disable-line: undefined-field
-    end
-end
-
 ---Runs under `pcall`, because `unpack` raises an error for a long list.
 ---@param func function
 ---@param object any Present if `func` is its method.
@@ -99,25 +84,8 @@ local function invoke_generally(name, args, keeps_tuples)
     if not is_found then
         return false, errors.make(func)
     end
-    remember_path(name)
+    lookup.remember_path(name)
     return finish(name, keeps_tuples, pcall(apply, func, object, args))
-end
-
----The function that a known path leads to now, unless another, stored or exported, has the name.
----@param name any
----@return function?
-local function follow_path(name)
-    local path, target = paths[name], globals
-    local stored = path and box.func[name]
-    if not path or exported[name] or stored and not is_only_registered(stored) then
-        return nil
-    elseif stored then
-        state.registered_call = coroutine.running()
-    end
-    for i = 1, #path do
-        target = type(target) == 'table' and rawget(target, path[i])
-    end
-    return type(target) == 'function' and target or nil
 end
 
 ---Returns true and the first three results, or false and an error. It raises none.

@@ -3,7 +3,9 @@
 local Cluster = require('harness.cluster')
 local Declared = require('harness.declared')
 local command = require('operators.command')
+local probe = require('harness.probe')
 local t = require('harness.test')
+local transfers = require('harness.transfers')
 
 local function with_anonymous_east2()
     local cluster = Declared.new()
@@ -120,3 +122,38 @@ t.test(
         t.contains(command.all_well(cluster.config), 'ok, anonymous')
     end
 )
+
+t.test('a read on an anonymous replica is made again if its rows are deleted meanwhile', function()
+    local cluster = Cluster.start({ replicasets = { 1, 1 }, config = { rebalancer_mode = 'off' } })
+    local reader = cluster:add_node('a2')
+    reader.id, reader.replicaset = cluster.a1.id:gsub('1$', '2'), cluster.a
+    cluster.a.config.replicas[reader.id] =
+        { uri = Cluster.uri(Cluster.free_address()), replication_anon = true }
+    cluster.a1:call('app.put', 1, 1, 'there')
+    cluster:start_storage(reader)
+    cluster:apply()
+    for _, node in ipairs({ cluster.a1, reader, cluster.b1 }) do
+        node:exec(function()
+            function app.slow_get(id)
+                while box.cfg.replication_anon and box.space.kv:get(id) do
+                    app.is_reading = true
+                    require('fiber').sleep(0.01)
+                end
+                return app.get(id) or 'gone'
+            end
+        end)
+    end
+    t.wait('reads to go there', function()
+        return probe.call(cluster.router, 'callre', 1, 'app.whoami', {}) == 'a2'
+    end)
+    local read = probe.background(function()
+        return probe.call(cluster.router, 'callre', 1, 'app.slow_get', { 1 }, probe.PATIENT)
+    end)
+    t.wait('the read', function()
+        return reader:exec(function()
+            return app.is_reading
+        end)
+    end)
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    t.eq(read(), 'there')
+end)

@@ -21,6 +21,7 @@ pcall(ffi.cdef, 'int64_t box_txn_id();')
 ---@field writes table<integer, integer>
 ---@field withheld table<integer, true> They take no calls, whatever their records say.
 ---@field fenced table<integer, true> They have left, under a call that still holds a reference.
+---@field spoilt table<integer, true> Their rows are being deleted under a running read.
 ---@field is_protected boolean Changes that no transfer could make are refused.
 ---@field changes integer Grows with each statement.
 local buckets = require('vshard.reload').keep('storage.buckets', {
@@ -29,6 +30,7 @@ local buckets = require('vshard.reload').keep('storage.buckets', {
     writes = {},
     withheld = {},
     fenced = {},
+    spoilt = {},
     is_protected = true,
     changes = 0,
 })
@@ -117,6 +119,10 @@ local function on_replace(old_tuple, new_tuple)
     local _, refusal = state.core:note_change(id, old, new, is_replicated, reads, writes)
     if refusal then
         error(refusal, 0)
+    end
+    -- The collector waits for no read on an anonymous replica, or on one that it cannot reach.
+    if new and new.status == 'garbage' and (buckets.reads[id] or 0) > 0 then
+        buckets.spoilt[id] = true
     end
     buckets.changes = buckets.changes + 1
     table.insert(changes_of_transaction(), id)

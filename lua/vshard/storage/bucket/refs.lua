@@ -137,6 +137,10 @@ function refs.drop(id, is_write)
     then
         state.core:note_buckets(true)
     end
+    if not is_write and buckets.spoilt[id] then
+        buckets.spoilt[id] = left > 0 or nil
+        return nil, errors.new('WRONG_BUCKET', id, 'it has left during the read')
+    end
     return true
 end
 

@@ -8,7 +8,7 @@ local errors = require('vshard.error')
 local fiber = require('fiber')
 local host = require('vshard.host')
 local invoke = require('vshard.storage.invoke')
-local is_only_registered = require('vshard.storage.is_only_registered')
+local lookup = require('vshard.storage.lookup')
 local msgpack = require('msgpack')
 local native = require('vshard.native')
 local receipt_spaces = require('vshard.storage.bucket.rows.receipt_spaces')
@@ -150,7 +150,7 @@ end
 local function run_inside(self, name, args, keeps_tuples)
     -- What `invoke` would read first must not bind the transaction to memtx.
     if box.func[name] then
-        is_only_registered(box.func[name])
+        lookup.is_only_registered(box.func[name])
     end
     box.begin()
     local ok, first, second, third = invoke(name, args, keeps_tuples)

@@ -8,7 +8,7 @@ local refs = require('vshard.storage.bucket.refs')
 local state = require('vshard.storage.state')
 local traffic = require('vshard.storage.bucket.traffic')
 
-local access, reads, writes = buckets.access, buckets.reads, buckets.writes
+local access, reads, writes, spoilt = buckets.access, buckets.reads, buckets.writes, buckets.spoilt
 local recent_reads, recent_writes = traffic.reads, traffic.writes
 local READ, WRITE = buckets.READ, buckets.WRITE
 local ONCE = require('vshard.cluster.link').ONCE
@@ -51,7 +51,7 @@ return function(id, mode, name, args, keeps_tuples)
     end
 
     local count = counts[id]
-    if count and count > 0 and access[id] == WRITE and not state.is_draining then
+    if count and count > 0 and access[id] == WRITE and not (state.is_draining or spoilt[id]) then
         counts[id] = count - 1
     else
         local is_dropped, err = refs.drop(id, counts == writes)

@@ -1,6 +1,7 @@
 -- `vshard.storage.transactional`: functions that are one transaction from beginning to end. A call
 -- with a receipt can store the result of such a function in that same transaction.
 
+local lookup = require('vshard.storage.lookup')
 local private = require('vshard.host.private')
 
 ---@type table<function, true>
@@ -53,9 +54,9 @@ end
 ---@param name string
 ---@return boolean
 function transactional.is_named(name)
-    local stored = box.func[name]
-    if not next(marked) or stored and (stored.body or stored.language ~= 'LUA') then
-        return false
+    local known, stored = lookup.follow_path(name), box.func[name]
+    if known or stored and (stored.body or stored.language ~= 'LUA') then
+        return marked[known] == true
     end
     local is_found, func = pcall(private.find_function, name)
     return is_found and marked[func] == true
