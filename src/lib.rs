@@ -13,6 +13,7 @@ pub mod rebalancer;
 pub mod router;
 pub mod routing;
 pub mod runtime;
+pub mod schema;
 pub mod status;
 pub mod storage;
 pub mod text;

@@ -83,6 +83,8 @@ local KINDS = {
     [1010] = { 'UNREPLICATED_WRITES', 'replica count',
         'This master lacks {2} changes that instance {1} has. Mend the replication from there' },
     [1011] = { 'INSTANCES_DIVERGED', 'reason', 'The instances may hold different rows: {1}' },
+    [1012] = { 'SCHEMA_DRIFT', 'replicaset reason',
+        'The rows would not mean the same in replicaset {1}: {2}' },
     [1019] = { 'NO_ROOM', 'bucket_id replicaset reason',
         'Replicaset {2} has no room for bucket {1}: {3}' },
     [1020] = { 'SIZES_UNKNOWN', 'reason', 'Not every bucket could be ranked: {1}' },

@@ -64,6 +64,14 @@ impl UserData for Cluster {
                 Err(text) => Ok(Err(text)),
             },
         );
+        methods.add_method_mut(
+            "introduce",
+            |_, this, (name, config): (mlua::LuaString, UserDataRef<Config>)| {
+                let name = crate::text::excerpt(name.as_bytes(), 80);
+                let told = this.running().and_then(|it| it.introduce(name, &config.config));
+                Ok(as_text(told.map(|()| true)))
+            },
+        );
         methods.add_method_mut("watch", |_, this, id: String| {
             Ok(as_text(this.running().and_then(|c| c.watch(&id.as_str().into())).map(|()| true)))
         });

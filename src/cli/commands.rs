@@ -18,6 +18,7 @@ use vshard::status::audit;
 use vshard::status::forecast::forecast;
 use vshard::status::rebalancing::State;
 use vshard::status::scene::Scene;
+use vshard::status::schemas;
 use vshard::status::sizes::intent;
 use vshard::status::top::Query;
 use vshard::status::{ClusterStatus, assess};
@@ -161,7 +162,7 @@ pub fn plan(source: &Source, timeout: Duration, output: &Output) -> Result<Outco
     let (is_known, is_off) = (forecast.is_some(), status.rebalancer.placement.replicaset.is_none());
     // The cluster has yet to get this config, so most alerts only say that.
     status.alerts.retain(|alert| match alert.name {
-        Name::DrainBlocked | Name::SizesUnknown => true,
+        Name::DrainBlocked | Name::SchemaDrift | Name::SizesUnknown => true,
         Name::NoRebalancer => is_off,
         _ => !is_known,
     });
@@ -328,7 +329,7 @@ pub fn doctor(
         }
     }
     gaps.dedup();
-    let alerts = audit.alerts();
+    let alerts = [audit.alerts(), schemas::alerts(&scene)].concat();
     let outcome = match (alerts.is_empty(), gaps.is_empty()) {
         (false, _) => Outcome::Problem,
         (true, false) => Outcome::NoVerdict,

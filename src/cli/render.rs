@@ -14,6 +14,7 @@ use vshard::routing::view::TroubleKind;
 use vshard::status::alert::{Alert, Name, Severity, counted, list};
 use vshard::status::forecast::Forecast;
 use vshard::status::rebalancing::{Progress, State};
+use vshard::status::routers::RouterStatus;
 use vshard::status::top::Top;
 use vshard::status::{ClusterStatus, Health, InstanceStatus, ReplicasetStatus, Role};
 use vshard::storage::transfer::outgoing::{LargeTransfer, TransferPhase};
@@ -54,7 +55,8 @@ fn why_unknown(status: &ClusterStatus) -> String {
 
 /// The doctor's alerts in Prometheus's text format, as lua/vshard/metrics.lua gives the others.
 pub fn audit_gauges(alerts: &[Alert]) -> String {
-    let lines = Name::ALL.iter().filter(|name| name.is_of_audit()).map(|name| {
+    let is_doctors = |name: &&Name| name.is_of_audit() || **name == Name::SchemaDrift;
+    let lines = Name::ALL.iter().filter(is_doctors).map(|name| {
         let count = alerts.iter().filter(|alert| alert.name == *name).count();
         let severity = name.severity();
         format!(
@@ -258,6 +260,22 @@ impl Page {
         });
     }
 
+    fn routers(&mut self, routers: &[RouterStatus]) {
+        let rows = routers.iter().map(|router| {
+            let config = match router.config_differs {
+                Some(true) => style("differs").yellow(),
+                Some(false) => style("ok").green(),
+                None => style("?"),
+            };
+            let release = router.version.clone().unwrap_or("older".to_owned());
+            [router.label(), release, config.to_string()]
+        });
+        if !routers.is_empty() {
+            self.table(["ROUTER", "RELEASE", "CONFIG"], 0..0, &rows.collect::<Vec<_>>());
+            self.gap();
+        }
+    }
+
     fn progress(&mut self, progress: &Progress) {
         let Some(moved) = progress.moved else {
             return self.text(format!("Moving: {}", amount(progress)));
@@ -315,6 +333,7 @@ impl Page {
         let head = ["REPLICASET", "ROLE", "BUCKETS", "IDEAL", "BYTES", "IDEAL", "MEMORY", "STATE"];
         self.table(head, 2..7, &rows);
         self.gap();
+        self.routers(&status.routers);
         self.rebalancer(status);
         match (rebalancer.state, &rebalancer.progress) {
             (State::Balanced, _) if rebalancer.keeps_manual_moves => self.text(

@@ -82,6 +82,8 @@ pub struct Config {
     /// A router gives `retry` to crud's writes of one row.
     pub crud_retry: bool,
     pub idempotency_key_lifetime: f64,
+    /// A router logs the routed calls that take longer.
+    pub slow_call_threshold: f64,
     pub connection_outdate_delay: Option<f64>,
     pub connection_fetch_schema: bool,
     pub failover: Failover,

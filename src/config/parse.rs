@@ -50,7 +50,9 @@ const SHARD_INDEX: Kind<ShardIndex> = Kind {
 pub fn parse(value: &Value) -> Result<Parsed, ConfigError> {
     let remarks = Remarks::default();
     let parsed = Table::open(String::new(), value, &remarks).map(|mut root| {
-        root.required("sharding");
+        if root.raw("sharding").is_none() {
+            root.refuse("sharding", format!("must be specified{}", misplacement(&root)));
+        }
         let parsed = read_root(&mut root);
         Parsed { box_keys: box_keys(&root), ..parsed }
     });
@@ -58,6 +60,18 @@ pub fn parse(value: &Value) -> Result<Parsed, ConfigError> {
     match parsed {
         Some(parsed) if problems.is_empty() => Ok(Parsed { warnings, ..parsed }),
         _ => Err(ConfigError { problems, warnings }),
+    }
+}
+
+/// Where the replicasets are, in a table that has them at the wrong level. It ends a sentence.
+fn misplacement(root: &Table) -> String {
+    let having = |key: &str| root.entries().iter().find(|(_, value)| !value[key].is_nil());
+    if let Some((key, _)) = having("sharding") {
+        format!(", and is inside '{}'. Give that inner table itself as the config", shown(key))
+    } else if let Some((key, _)) = having("replicas") {
+        format!(". '{}' looks like a replicaset, and those belong inside 'sharding'", shown(key))
+    } else {
+        String::new()
     }
 }
 
@@ -109,6 +123,7 @@ pub(super) fn read_root(root: &mut Table) -> Parsed {
         quick_election: root.get("quick_election", &FLAG).unwrap_or(true),
         crud_retry: root.get("crud_retry", &FLAG).unwrap_or(false),
         idempotency_key_lifetime: root.get("idempotency_key_lifetime", &LIFETIME).unwrap_or(600.0),
+        slow_call_threshold: root.get("slow_call_threshold", &POSITIVE).unwrap_or(1.0),
         connection_outdate_delay: root.get("connection_outdate_delay", &NON_NEGATIVE),
         connection_fetch_schema: root.get("connection_fetch_schema", &FLAG).unwrap_or(true),
         failover: Failover {

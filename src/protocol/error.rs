@@ -66,6 +66,7 @@ errors! {
     ReplicasetIsLocked,
     ResultUnknown,
     RetryRefused { reason: String },
+    SchemaDrift { replicaset: ReplicasetId, reason: String },
     StorageIsReferenced,
     StorageRefAdd { reason: String },
     StorageRefDel { reason: String },

@@ -74,6 +74,8 @@ pub struct InstanceView {
     pub is_ours: bool,
     /// It serves `call_on_rows`.
     pub has_row_calls: bool,
+    /// It serves `store_bucket_count`, and has no count stored.
+    pub lacks_count: bool,
     /// Further behind its master than `failover_replica_lag_limit`.
     pub is_lagging: bool,
     /// `failover_sequential_fail_count` calls timed out since it last answered a check.

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::client::{Client, within};
+use super::introduction::Introduction;
 use super::mailbox::{Mailbox, News, Opened, Verdict};
 use super::monitor::connect_timeout;
 use super::replicaset::{Controls, Spec, Watch};
@@ -37,6 +38,9 @@ pub struct Cluster {
     /// Optional parts of the protocol that the host can decode.
     features: Vec<u8>,
     mailbox: Arc<Mailbox>,
+    /// A router's.
+    name: Option<String>,
+    introduction: Arc<Introduction>,
     watches: BTreeMap<ReplicasetId, Running>,
     connecting: JoinSet<()>,
     /// By ticket, until the host takes the outcome.
@@ -52,6 +56,8 @@ impl Cluster {
             config,
             features,
             mailbox: Arc::new(Mailbox::new()?),
+            name: None,
+            introduction: Arc::default(),
             watches: BTreeMap::new(),
             connecting: JoinSet::new(),
             errands: BTreeMap::new(),
@@ -84,6 +90,8 @@ impl Cluster {
         std::mem::forget(std::mem::take(&mut self.connecting));
         let mailbox = Arc::new(self.mailbox.after_fork());
         std::mem::forget(std::mem::replace(&mut self.mailbox, mailbox));
+        std::mem::forget(std::mem::take(&mut self.introduction));
+        self.name.iter().for_each(|name| _ = self.introduction.set(name, &self.config));
         let orphans = std::mem::take(&mut self.watches);
         let ids: Vec<_> = orphans.keys().cloned().collect();
         std::mem::forget(orphans);
@@ -108,6 +116,15 @@ impl Cluster {
         let ids: Vec<_> = self.watches.keys().cloned().collect();
         ids.iter().try_for_each(|id| self.watch(id))?;
         Ok(changed)
+    }
+
+    /// Has the storages list this process as a router of that name, with that config.
+    pub fn introduce(&mut self, name: String, config: &Config) -> io::Result<()> {
+        self.survive_fork()?;
+        if self.introduction.set(self.name.insert(name), config) {
+            self.watches.keys().for_each(|id| self.recheck(id.as_str(), false));
+        }
+        Ok(())
     }
 
     /// Starts watching a replicaset, or brings its watch in line with the config.
@@ -144,6 +161,7 @@ impl Cluster {
             spec: spec.clone(),
             controls: controls.clone(),
             mailbox: self.mailbox.clone(),
+            introduction: self.introduction.clone(),
         };
         let task = runtime.spawn(watch.supervise(inherited)).abort_handle();
         self.watches.insert(id.clone(), Running { spec, controls, task });

@@ -3,6 +3,7 @@
 
 pub mod client;
 pub mod cluster;
+mod introduction;
 pub mod link;
 mod mailbox;
 mod monitor;

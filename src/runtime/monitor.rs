@@ -9,7 +9,8 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::{Client, SERVICE, check_name, first_result, silence, within};
-use crate::config::{Endpoint, Failover, InstanceId, seconds};
+use super::introduction::Introduction;
+use crate::config::{Endpoint, Failover, InstanceId, ReplicasetId, seconds};
 use crate::iproto::reply::Reply;
 use crate::iproto::request::Request;
 use crate::iproto::{feature, key, kind};
@@ -57,6 +58,12 @@ pub struct Extended {
     pub life: Option<Life>,
     #[serde(default)]
     pub has_row_calls: bool,
+    /// It would store the cluster's `bucket_count`, and has yet to.
+    #[serde(default)]
+    pub lacks_count: bool,
+    /// It takes up the offer of this router's outline.
+    #[serde(default)]
+    wants_outline: bool,
 }
 
 fn if_ours<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Extended>, D::Error> {
@@ -116,6 +123,8 @@ pub struct Monitor {
     /// The replicaset is auto, so changes of role must be noticed at once.
     pub is_searching: bool,
     pub prompts: Arc<Prompts>,
+    pub replicaset: ReplicasetId,
+    pub introduction: Arc<Introduction>,
     pub reports: mpsc::UnboundedSender<(usize, Observation)>,
 }
 
@@ -204,6 +213,7 @@ struct Talk {
     known: Option<(bool, bool)>,
     was_taking_over: bool,
     is_stopping: bool,
+    owes_outline: bool,
     election_term: u64,
     unacknowledged: Option<&'static str>,
 }
@@ -227,6 +237,7 @@ impl Talk {
             known: None,
             was_taking_over: false,
             is_stopping: false,
+            owes_outline: false,
             election_term: 0,
             unacknowledged: None,
         }
@@ -248,8 +259,12 @@ impl Talk {
             let pause = self.follow_up.take().filter(|pause| *pause < monitor.interval());
             self.follow_up = pause.map(|pause| pause * 3);
             self.next_question = now + pause.unwrap_or_else(|| monitor.interval());
-            self.question =
-                Some((client.send_call(SERVICE, info_args("extended", 0.0)).await?, now));
+            let mut args = info_args("extended", 0.0);
+            if let Some(Value::Map(options)) = args.last_mut() {
+                options
+                    .extend(monitor.introduction.options(&monitor.replicaset, self.owes_outline));
+            }
+            self.question = Some((client.send_call(SERVICE, args).await?, now));
             return Ok(());
         }
         let needs_long_poll = monitor.is_searching
@@ -330,6 +345,11 @@ impl Talk {
                 if self.is_stopping {
                     self.next_question = self.next_question.min(Instant::now() + STOPPING_INTERVAL);
                 }
+                let is_wanted = info.extended.as_ref().is_some_and(|more| more.wants_outline);
+                if is_wanted && !self.owes_outline {
+                    self.ask_now();
+                }
+                self.owes_outline = is_wanted;
                 if let Some(lag) = info.lag() {
                     monitor.report(Observation::Lag(lag));
                 }

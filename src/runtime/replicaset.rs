@@ -8,6 +8,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::introduction::Introduction;
 use super::mailbox::Mailbox;
 use super::monitor::{Monitor, Observation, Prompts};
 use crate::config::{Config, Endpoint, Failover, InstanceId, MasterMode, Replicaset, ReplicasetId};
@@ -55,6 +56,7 @@ pub struct Watch {
     pub spec: Spec,
     pub controls: Arc<Controls>,
     pub mailbox: Arc<Mailbox>,
+    pub introduction: Arc<Introduction>,
 }
 
 impl Watch {
@@ -86,6 +88,8 @@ impl Watch {
                 failover: self.spec.failover,
                 is_searching,
                 prompts: prompts[number].clone(),
+                replicaset: self.id.clone(),
+                introduction: self.introduction.clone(),
                 reports: reports.clone(),
             };
             monitors.spawn(monitor.run());
@@ -158,6 +162,7 @@ impl Watch {
                     successor: info.extended.as_ref().and_then(|more| more.successor.clone()),
                     is_ours: info.extended.is_some(),
                     has_row_calls: info.extended.as_ref().is_some_and(|more| more.has_row_calls),
+                    lacks_count: info.extended.as_ref().is_some_and(|more| more.lacks_count),
                     is_lagging: instance.is_lagging,
                     bucket_count: info.extended.as_ref().map(|more| more.bucket_count),
                     highest_bucket: info.extended.and_then(|more| more.highest_bucket),
@@ -213,6 +218,7 @@ mod tests {
         let watch = Watch {
             id: id.clone(),
             serial: 1,
+            introduction: Arc::default(),
             spec: Spec::new(&config, replicaset),
             controls: Arc::new(Controls {
                 wakeup: Notify::new(),

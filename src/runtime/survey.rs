@@ -19,6 +19,7 @@ use crate::bucket::state::Status;
 use crate::config::{BalanceBy, Config, Endpoint, InstanceId, ReplicasetId};
 use crate::rebalancer::size::SizeReport;
 use crate::routing::view::{Trouble, TroubleKind};
+use crate::schema::Schema;
 use crate::status::alert::NAMED;
 use crate::status::audit::{Entry, Ledger, StrayRows};
 use crate::status::outline::Outline;
@@ -117,6 +118,39 @@ fn instances(config: &Config) -> Vec<(InstanceId, Endpoint)> {
     instances.map(|(id, instance)| (id.clone(), instance.endpoint.clone())).collect()
 }
 
+/// Asks only for a schema that no other master has given.
+async fn fetch_schema(
+    client: &mut Client,
+    report: &mut Report,
+    schemas: &Mutex<BTreeMap<String, Schema>>,
+) -> Result<(), Trouble> {
+    if report.schema_digest.as_ref().is_some_and(|digest| !lock(schemas).contains_key(digest)) {
+        // It may have changed between the two questions.
+        let answer = client.call(SERVICE, report_args("schema", Value::Nil)).await;
+        let answer: Option<(String, Schema)> = unless_declined(answer)?;
+        report.schema_digest = answer.as_ref().map(|(digest, _)| digest.clone());
+        lock(schemas).extend(answer);
+    }
+    Ok(())
+}
+
+/// The same for the configs of the routers that a master sees. It may not have been given them.
+async fn fetch_outlines_of_routers(
+    client: &mut Client,
+    report: &Report,
+    outlines: &Mutex<BTreeMap<String, Outline>>,
+) -> Result<(), Trouble> {
+    let cards = report.routers.iter().filter_map(|router| router.card.as_ref());
+    for digest in BTreeSet::from_iter(cards.map(|card| card.digest.as_str())) {
+        if !lock(outlines).contains_key(digest) {
+            let answer = client.call(SERVICE, report_args("router_config", digest.into())).await;
+            let outline = unless_declined::<Outline>(answer)?;
+            lock(outlines).extend(outline.map(|outline| (outline.digest(), outline)));
+        }
+    }
+    Ok(())
+}
+
 /// Asks for the sizes of buckets only if the balance is by them.
 pub async fn survey(config: &Config, timeout: Duration) -> Survey {
     let is_by_bytes = config.rebalancer_balance_by == BalanceBy::Bytes;
@@ -132,8 +166,9 @@ pub async fn survey_with_sizes(
     let targets = instances(config);
     let (own, started) = (Outline::of(config), Instant::now());
     let outlines = Arc::new(Mutex::new(BTreeMap::from([(own.digest(), own)])));
+    let schemas = Arc::new(Mutex::new(BTreeMap::new()));
     let answers: BTreeMap<InstanceId, _> = ask_each(targets, timeout, |endpoint, share| {
-        let outlines = outlines.clone();
+        let (outlines, schemas) = (outlines.clone(), schemas.clone());
         async move {
             let (mut client, info) = greet(&endpoint).await?;
             let sizes = match sizes_wait {
@@ -155,12 +190,15 @@ pub async fn survey_with_sizes(
                 report.config_digest = Some(digest.clone());
                 lock(&outlines).insert(digest, outline);
             }
+            fetch_schema(&mut client, &mut report, &schemas).await?;
+            fetch_outlines_of_routers(&mut client, &report, &outlines).await?;
             Ok(Report { sizes, ..report })
         }
     })
     .await;
     let outlines = std::mem::take(&mut *lock(&outlines));
-    Survey { answers, outlines, seconds: started.elapsed().as_secs_f64() }
+    let schemas = std::mem::take(&mut *lock(&schemas));
+    Survey { answers, outlines, schemas, seconds: started.elapsed().as_secs_f64() }
 }
 
 /// The largest or the hottest buckets.

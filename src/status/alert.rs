@@ -27,6 +27,7 @@ names! {
     UnreachableInstance,
     StorageIsDisabled,
     ConfigDrift,
+    SchemaDrift,
     MissingMaster,
     MultipleMasters,
     InstancesDiverged,

@@ -68,33 +68,41 @@ fn troubles(scene: &Scene) -> Vec<Alert> {
     alerts.collect()
 }
 
-/// One alert for each config that is not the observer's.
-fn drift(scene: &Scene) -> Vec<Alert> {
+pub const APPLY_ONE_CONFIG: &str = "Apply one config everywhere: routers first, then storages.";
+
+/// The instances that hold each config, by its digest.
+fn config_holders<'a>(scene: &'a Scene) -> BTreeMap<&'a String, Vec<&'a Member<'a>>> {
     let mut holders: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for member in scene.members() {
         if let Some(digest) = member.report().and_then(|report| report.config_digest.as_ref()) {
             holders.entry(digest).or_default().push(member);
         }
     }
-    let own = Outline::of(scene.config);
+    holders
+}
+
+/// The observer's config, as the storages should have it.
+pub fn expected_outline(scene: &Scene) -> Outline {
+    let (own, holders) = (Outline::of(scene.config), config_holders(scene));
     let own_digest = own.digest();
-    let outline = |digest: &String| {
-        if *digest == own_digest { Some(&own) } else { scene.survey.outlines.get(digest) }
-    };
     let typical = holders.iter().max_by_key(|(digest, all)| (***digest == own_digest, all.len()));
-    let expected = match typical.and_then(|(digest, _)| outline(digest)) {
-        Some(typical) => own.clone().for_storages(typical),
-        None => own.clone(),
-    };
+    match typical.and_then(|(digest, _)| scene.survey.outlines.get(*digest)) {
+        Some(typical) => own.for_storages(typical),
+        None => own,
+    }
+}
+
+/// One alert for each config that is not the observer's.
+fn drift(scene: &Scene) -> Vec<Alert> {
+    let (holders, expected) = (config_holders(scene), expected_outline(scene));
     let alerts = holders.iter().filter_map(|(digest, members)| {
-        let differences = outline(digest)?.differences(&expected);
+        let differences = scene.survey.outlines.get(*digest)?.differences(&expected);
         let message = format!(
             "the config on {} differs: {}",
             labels(members.iter().copied()),
             some_of(&differences, differences.len(), "; ")
         );
-        let advice = "Apply one config everywhere: routers first, then storages.";
-        let alert = Alert::new(Name::ConfigDrift, message, advice);
+        let alert = Alert::new(Name::ConfigDrift, message, APPLY_ONE_CONFIG);
         (!differences.is_empty()).then(|| alert.about(members.iter().map(|member| member.id)))
     });
     alerts.collect()

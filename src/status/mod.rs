@@ -8,7 +8,9 @@ mod health;
 pub mod outline;
 pub mod rebalancing;
 pub mod report;
+pub mod routers;
 pub mod scene;
+pub mod schemas;
 pub mod sizes;
 mod succession;
 pub mod top;
@@ -24,12 +26,14 @@ use crate::routing::view::Trouble;
 use alert::Alert;
 use rebalancing::{Rebalancing, Removal};
 use report::Survey;
+use routers::RouterStatus;
 use scene::{Member, Scene, Shard};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct ClusterStatus {
     pub bucket_count: u32,
     pub replicasets: BTreeMap<ReplicasetId, ReplicasetStatus>,
+    pub routers: Vec<RouterStatus>,
     pub rebalancer: Rebalancing,
     pub alerts: Vec<Alert>,
 }
@@ -116,6 +120,8 @@ pub fn assess(config: &Config, survey: &Survey) -> ClusterStatus {
     let scene = Scene::new(config, survey);
     let intent = scene.loads().map(|loads| sizes::intent(&scene, &loads));
     let mut alerts = health::alerts(&scene);
+    alerts.extend(schemas::alerts(&scene));
+    let routers = routers::assess(&scene, &mut alerts);
     alerts.extend(scene.shards.iter().filter_map(|shard| sizes::low_memory(&scene, shard)));
     let rebalancer = rebalancing::assess(&scene, intent.as_ref(), &mut alerts);
     alerts.sort_by_key(|alert| alert.name);
@@ -141,6 +147,7 @@ pub fn assess(config: &Config, survey: &Survey) -> ClusterStatus {
     ClusterStatus {
         bucket_count: config.bucket_count,
         replicasets: replicasets.collect(),
+        routers,
         rebalancer,
         alerts,
     }

@@ -348,6 +348,7 @@ pub fn removal(scene: &Scene, shard: &Shard, alerts: &[Alert]) -> Option<Removal
     let records = |shard: &Shard<'_>| shard.master_report()?.buckets.clone();
     let refers = |id: &ReplicasetId| id.as_str().eq_ignore_ascii_case(shard.id.as_str());
     let has_alert = |name| alerts.iter().any(|alert| alert.name == name);
+    let is_storages_drift = |it: &Alert| it.name == Name::ConfigDrift && !it.instances.is_empty();
     let obstacle = match records(shard) {
         None => Some("its master gives no answer".to_owned()),
         Some(own) if own.load().buckets > 0 => {
@@ -357,7 +358,7 @@ pub fn removal(scene: &Scene, shard: &Shard, alerts: &[Alert]) -> Option<Removal
             Some(format!("it is still clearing {}", counted(own.unsettled(), "bucket")))
         }
         // An instance that still gives it a weight could send buckets back.
-        _ if has_alert(Name::ConfigDrift) => Some("configs differ".to_owned()),
+        _ if alerts.iter().any(is_storages_drift) => Some("configs differ".to_owned()),
         _ if has_alert(Name::MultipleMasters) => Some("a replicaset has two masters".to_owned()),
         _ if has_alert(Name::WrongBucketTotal) => Some("buckets are unaccounted for".to_owned()),
         // Recovery elsewhere may need to ask it how a transfer ended.

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::outline::Outline;
+use super::routers::SeenRouter;
 use crate::bucket::state::Status;
 use crate::config::{InstanceId, ReplicasetId};
 use crate::protocol::vclock::Vclock;
@@ -13,6 +14,7 @@ use crate::rebalancer::balance::Load;
 use crate::rebalancer::by_hand::ByHand;
 use crate::rebalancer::size::{Memory, SizeReport};
 use crate::routing::view::Trouble;
+use crate::schema::Schema;
 use crate::storage::take_over::missing::Succession;
 use crate::storage::transfer::outgoing::LargeTransfer;
 
@@ -20,8 +22,10 @@ use crate::storage::transfer::outgoing::LargeTransfer;
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
     pub answers: BTreeMap<InstanceId, Result<Report, Trouble>>,
-    /// The configs that instances hold, by the digest in their reports.
+    /// The configs that instances and routers hold, by the digest in the reports.
     pub outlines: BTreeMap<String, Outline>,
+    /// The same for the masters' schemas.
+    pub schemas: BTreeMap<String, Schema>,
     /// How long it took. Two answers may be this far apart.
     pub seconds: f64,
 }
@@ -39,6 +43,9 @@ pub struct Report {
     pub version: Option<String>,
     pub is_read_only: Option<bool>,
     pub config_digest: Option<String>,
+    /// From a master, like the next.
+    pub schema_digest: Option<String>,
+    pub routers: Vec<SeenRouter>,
     /// From a master: the configured replicas that do not receive its changes.
     pub stalled_replicas: Vec<InstanceId>,
     /// From a new master that moves no bucket until it has this instance's changes.

@@ -103,6 +103,9 @@ serve! { storage, session;
     BootstrapClear {} => {
         done(storage.bootstrap.clear_plan().await)
     }
+    StoreBucketCount { count, replicasets } => {
+        done(storage.bootstrap.store_count(count, replicasets).await)
+    }
     BucketRecords { ids } => {
         storage.records.give_records(&ids)
     }

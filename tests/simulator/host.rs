@@ -111,6 +111,10 @@ impl RowReader for Process {
         true
     }
 
+    fn schema(&self) -> Result<vshard::schema::Schema> {
+        Ok(Default::default())
+    }
+
     fn schema_mark(&self) -> u64 {
         0
     }
@@ -342,16 +346,18 @@ impl RecordStore for Process {
 
     async fn commit(&self, changes: Vec<Change>) -> Result {
         let statement = |change| match change {
-            Change::Insert { id, record } => Statement::InsertRecord(id, record),
-            Change::Replace { id, record } => Statement::SetRecord(id, Some(record)),
-            Change::Delete { id } => Statement::SetRecord(id, None),
-            Change::Plan { stored } => Statement::SetPlan(stored),
+            Change::Insert { id, record } => Some(Statement::InsertRecord(id, record)),
+            Change::Replace { id, record } => Some(Statement::SetRecord(id, Some(record))),
+            Change::Delete { id } => Some(Statement::SetRecord(id, None)),
+            Change::Plan { stored } => Some(Statement::SetPlan(stored)),
+            // No process here is started with another count.
+            Change::Count { .. } => None,
         };
         if !self.storage().role.is_caught_up() && !self.world.faults.is_bootstrapping.get() {
             self.world.count("changes by a provisional master");
             self.world.groups[self.replicaset()].has_had_provisional_master.set(true);
         }
-        self.transact(changes.into_iter().map(statement).collect(), Author::Protocol).await
+        self.transact(changes.into_iter().filter_map(statement).collect(), Author::Protocol).await
     }
 
     async fn ensure_schema(&self) -> Result {

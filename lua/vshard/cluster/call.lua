@@ -42,6 +42,7 @@ local native = require('vshard.native')
 ---@field once? true|string The caller has asked for `retry`, or has given this key.
 ---@field has_receipt? boolean It has been made a call that takes effect once.
 ---@field may_have_run? boolean Such a call has had an attempt whose outcome is not known.
+---@field users_func? string The function that was asked for, if `func` is one that runs it.
 ---@field attempts? integer
 ---@field tried? table<vshard.Instance, true>
 ---@field link? vshard.Link The one that carried the last attempt.

@@ -6,7 +6,8 @@ local host = require('vshard.host')
 ---@class vshard.Future: vshard.Waiter
 ---@field link vshard.Link
 ---@field pushes any[][] Each in an array of its own, so that a null keeps its place.
----@field unwrap? fun(values: any): any, any Takes the storage's own results off a routed call's.
+---@field unwrap? function Takes the storage's own results off a routed call's.
+---@field explain fun(future: vshard.Future, err: any): any Present with `unwrap`.
 local Future = require('vshard.reload').class('Future')
 
 ---A future whose request has yet to be queued.
@@ -55,7 +56,9 @@ end
 ---@param value? any
 ---@return any
 function Future:failure(outcome, value)
-    if self.unwrap or not host.is_tarantool then
+    if self.unwrap then
+        return self:explain(Future.error_of(self.link, outcome, value))
+    elseif not host.is_tarantool then
         return Future.error_of(self.link, outcome, value)
     elseif outcome == 'timed_out' then
         return host.reply_timeout()
@@ -79,7 +82,7 @@ function Future:result()
     elseif self.outcome ~= 'values' then
         return nil, self:failure(self.outcome, self.value)
     elseif self.unwrap then
-        return self.unwrap(self.value)
+        return self.unwrap(self.value, self)
     end
     return self.value
 end

@@ -52,13 +52,24 @@ end
 ---It reads the clock itself: its caller has just been woken, and may not be compiled.
 ---@param counters vshard.Stats
 ---@param started number
----@param has_failed? boolean
-function stats.count_call(counters, started, has_failed)
+---@return number seconds
+local function time_call(counters, started)
     local seconds = clock() - started
     local index, latency = latency_index(seconds), counters.latency
     latency[index] = latency[index] + 1
     counters.calls = counters.calls + 1
     counters.latency_sum = counters.latency_sum + seconds
+    return seconds
+end
+
+-- For a call that has succeeded.
+stats.time_call = time_call
+
+---@param counters vshard.Stats
+---@param started number
+---@param has_failed? boolean
+function stats.count_call(counters, started, has_failed)
+    time_call(counters, started)
     if has_failed then
         counters.errors = counters.errors + 1
     end

@@ -3,12 +3,13 @@
 
 local call = require('vshard.cluster.call')
 local consts = require('vshard.consts')
+local diagnosis = require('vshard.router.diagnosis')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local pursuit = require('vshard.router.pursuit')
 local stats = require('vshard.cluster.stats')
 
-local clock, count_call, plain_timeout = host.clock, stats.count_call, call.plain_timeout
+local clock, time_call, plain_timeout = host.clock, stats.time_call, call.plain_timeout
 local DEFAULT_TIMEOUT = consts.CALL_TIMEOUT_MIN
 
 ---@alias vshard.Caller
@@ -29,13 +30,15 @@ local function caller(mode, shortcut)
             return pursuit.run(router, request, started)
         end
         local outcome, value = link:call(func, args, bucket, is_write, timeout)
-        if outcome == 'result' then
-            count_call(owner.stats, started)
-            return value
-        elseif outcome == 'values' and value[1] == true and value[3] == nil then
+        if outcome == 'values' and value[1] == true and value[3] == nil then
             -- A result that holds tuples with their formats.
-            count_call(owner.stats, started)
-            return value[2]
+            outcome, value = 'result', value[2]
+        end
+        if outcome == 'result' then
+            if time_call(owner.stats, started) > router.slow_after then
+                diagnosis.log_slow(router, clock() - started, func, bucket, link)
+            end
+            return value
         end
         local first = { replicaset = owner, link = link, outcome = outcome, value = value }
         local request = pursuit.request(router, mode, bucket, func, args, opts, true)

@@ -7,6 +7,7 @@ local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
 local parallel = require('vshard.parallel')
+local store_count = require('vshard.router.store_count')
 
 local PAGE_TIMEOUT = 2
 -- Once all is known, listings only notice moves that no call has run into. They are this far
@@ -23,7 +24,7 @@ local function list_buckets(router, replicaset, census)
     while from do
         local request = {
             func = 'vshard.storage.buckets_discovery',
-            args = { { from = from } },
+            args = { { from = from, is_introduced = true } },
             deadline = host.clock() + PAGE_TIMEOUT,
             attempt_timeout = #replicaset.readers > 1 and PAGE_TIMEOUT / 2 or nil,
             prefers_master = true,
@@ -62,7 +63,10 @@ return function(router, service)
     local is_sound = audit.check_owners(router, census)
     if router.routes.known < count or not is_sound then
         return nil
-    elseif router.discovery_mode == 'once' then
+    elseif cluster.config == config and not cluster.is_stopped then
+        store_count(router, census)
+    end
+    if router.discovery_mode == 'once' then
         service:stop()
     end
     return math.max(IDLE_PAUSE, count / IDLE_BUCKETS_PER_SECOND)

@@ -3,6 +3,7 @@
 local Lease = require('vshard.cluster.lease')
 local call = require('vshard.cluster.call')
 local consts = require('vshard.consts')
+local diagnosis = require('vshard.router.diagnosis')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local once = require('vshard.router.once')
@@ -57,8 +58,9 @@ end
 
 ---The result of a routed future: its one value in an array, or `nil, err`.
 ---@param values any
+---@param future vshard.Future
 ---@return any, any
-local function unwrap(values)
+local function unwrap(values, future)
     if type(values) == 'number' then
         return values
     elseif type(values) == 'userdata' then
@@ -69,7 +71,7 @@ local function unwrap(values)
         values = values:decode()
     end
     if values[1] ~= true then
-        return nil, errors.make(values[2])
+        return nil, future:explain(errors.make(values[2]))
     elseif host.is_null(values[2]) and not host.is_null(values[3]) then
         return nil, errors.make(values[3])
     end
@@ -184,22 +186,26 @@ function pursuit.run(router, request, started, first)
         elseif router.miscount then
             return nil, router:refusal()
         elseif request.deadline <= started and not (request.opts and request.opts.is_async) then
-            return nil, errors.timeout()
+            return nil, diagnosis.explain(request, errors.timeout(), false)
         elseif request.once and request.is_write then
             request.args = once.wrap(router, request, request.func, request.args)
-            request.func, request.has_receipt = once.NAME, true
+            request.users_func, request.func, request.has_receipt = request.func, once.NAME, true
         end
     end
     local last, outcome, value = pursue(router, request, first)
     if last then
         count_call(last.stats, started, not outcome)
     end
+    if not outcome and request.has_receipt then
+        value = once.explain(value, request.may_have_run)
+    end
+    value = diagnosis.conclude(router, request, started, outcome, value)
     if outcome == 'values' then
         return first_result(value)
     elseif outcome == 'future' then
         value.unwrap = unwrap
     elseif not outcome then
-        return nil, request.has_receipt and once.explain(value, request.may_have_run) or value
+        return nil, value
     end
     return value
 end

@@ -5,6 +5,7 @@ local Config = require('vshard.config')
 local Routes = require('vshard.router.routes')
 local Service = require('vshard.service')
 local audit = require('vshard.router.audit')
+local consts = require('vshard.consts')
 local current_cfg = require('vshard.compat.current_cfg')
 local discover = require('vshard.router.discovery')
 local errors = require('vshard.error')
@@ -30,6 +31,7 @@ local NO_ROUTES = {}
 ---@field discovery_mode 'on'|'off'|'once'
 ---@field findings vshard.Findings
 ---@field is_enabled boolean
+---@field slow_after number Its `slow_call_threshold`.
 ---@field miscount? string Why it takes no calls, if its `bucket_count` is not the cluster's.
 ---@field sharing? vshard.Sharing
 ---@field view? vshard.View The last that a scan took.
@@ -186,6 +188,16 @@ function Router:await_first_contact()
     end
 end
 
+---What the cluster's status calls it, beside its host and its process. It may be empty.
+---@private
+---@return string
+function Router:public_name()
+    local instance = host.is_tarantool and type(box.cfg) == 'table' and box.cfg.instance_name
+    local names = { instance or nil }
+    names[#names + 1] = self.name ~= consts.STATIC_ROUTER_NAME and self.name or nil
+    return table.concat(names, '/')
+end
+
 ---@private
 ---@param config vshard.Config
 function Router:apply(config)
@@ -204,6 +216,8 @@ function Router:apply(config)
     end
     self.config = config
     self.current_cfg, self.total_bucket_count = current_cfg(config, true), options.bucket_count
+    self.slow_after = options.slow_call_threshold
+    assert(self.cluster.native:introduce(self:public_name(), config.native))
     self.cluster:configure(config)
     local routed = 0
     for _, replicaset in pairs(self.cluster.replicasets) do

@@ -4,6 +4,7 @@
 
 local Future = require('vshard.cluster.future')
 local call = require('vshard.cluster.call')
+local diagnosis = require('vshard.router.diagnosis')
 local errors = require('vshard.error')
 local host = require('vshard.host')
 local native = require('vshard.native')
@@ -166,7 +167,7 @@ for name, mode in pairs(pursuit.MODES) do
         local result
         result, err = pursuit.run(router, request, started)
         if errors.name_of(err) == 'REPLICA_IS_BEHIND' then
-            return nil, errors.timeout(errors.describe(err))
+            return nil, diagnosis.explain(request, errors.timeout(errors.describe(err)), 'replica')
         elseif type(err) == 'nil' then
             return result
         end

@@ -40,6 +40,13 @@ local USAGE = 'Usage: cluster_status([{timeout = seconds above 0}])'
 ---@field removal? { is_safe: boolean, reason: string } Present where the weight is 0.
 ---@field instances table<string, vshard.InstanceStatus>
 
+---@class vshard.RouterStatus
+---@field host string
+---@field name? string
+---@field pid? integer Absent, like the next two, for upstream's routers and those before 0.3.
+---@field version? string
+---@field config_differs? boolean
+
 ---@alias vshard.Volume { buckets: number, rows: number, bytes: number }
 
 ---@class vshard.RebalancingProgress
@@ -60,6 +67,7 @@ local USAGE = 'Usage: cluster_status([{timeout = seconds above 0}])'
 ---@class vshard.ClusterStatus
 ---@field bucket_count integer
 ---@field replicasets table<string, vshard.ReplicasetStatus>
+---@field routers vshard.RouterStatus[]
 ---@field rebalancer vshard.RebalancerStatus
 ---@field alerts vshard.StatusAlert[]
 

@@ -1,4 +1,5 @@
--- `vshard.storage.cfg`. A config that is refused, here or by `box.cfg`, changes nothing.
+-- `vshard.storage.cfg`. A config that is refused, here or by `box.cfg`, changes nothing. Only a
+-- wrong `bucket_count` is found later, once `box.cfg` has recovered the data.
 
 local Cluster = require('vshard.cluster')
 local Config = require('vshard.config')
@@ -12,9 +13,11 @@ local log = require('vshard.log')
 local native = require('vshard.native')
 local reload = require('vshard.reload')
 local role = require('vshard.storage.setup.role')
+local routers = require('vshard.storage.status.routers')
 local schema = require('vshard.storage.setup.schema')
 local shutdown = require('vshard.storage.setup.shutdown')
 local state = require('vshard.storage.state')
+local stored_count = require('vshard.storage.stored_count')
 local traffic = require('vshard.storage.bucket.traffic')
 
 local private = reload.keep('storage.cfg', { is_running = false })
@@ -100,6 +103,7 @@ local function adopt(config, replicaset_id, id)
         state.core = native.storage(host_functions(), config.native, id)
         box.session.on_disconnect(function()
             state.core:end_session(box.session.id())
+            routers.forget(box.session.id())
         end)
     end
     state.core:configure(config.native, id)
@@ -129,6 +133,13 @@ local function apply(cfg, given_id)
         rawset(_G, 'vshard', reload.keep('package', {}))
     end
     configure_box(config, replicaset_id, id)
+    if not state.config then
+        local refusal = stored_count.refusal(config.options.bucket_count)
+        state.refusal = refusal and refusal.reason
+        if refusal then
+            error(refusal.message, 0)
+        end
+    end
     config:log_warnings()
     adopt(config, replicaset_id, id)
     schema.ensure()

@@ -13,6 +13,7 @@ local host = require('vshard.host')
 local info = require('vshard.storage.status.info')
 local late_writes = require('vshard.storage.bucket.late_writes')
 local role = require('vshard.storage.setup.role')
+local routers = require('vshard.storage.status.routers')
 local rows = require('vshard.storage.bucket.rows')
 local run_command = require('vshard.storage.call.commands')
 local state = require('vshard.storage.state')
@@ -39,6 +40,13 @@ for name, service in pairs({
     guarded[name] = function()
         state.core:wake(service)
     end
+end
+
+---@param opts? { from: integer }
+---@return table
+function guarded.buckets_discovery(opts)
+    routers.note_listing(opts)
+    return bucket_api.buckets_discovery(opts)
 end
 
 function guarded.rebalancer_wakeup()

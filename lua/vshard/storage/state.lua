@@ -11,6 +11,7 @@ local host = require('vshard.host')
 ---@field instance vshard.Instance
 ---@field core any The protocols: see src/bindings/storage/mod.rs.
 ---@field is_configured boolean The first `cfg` has ended.
+---@field refusal? string Why the first `cfg` found its config unfit for the data.
 ---@field is_enabled boolean
 ---@field is_master boolean
 ---@field says_master boolean This and the next four are `RoleState` of src/storage/host/role.rs.
@@ -42,7 +43,7 @@ function state.check_open(ignores_switch)
     if type(box.cfg) == 'function' then
         reason = 'box is not configured'
     elseif not state.is_configured then
-        reason = 'its first cfg has not ended'
+        reason = state.refusal or 'its first cfg has not ended'
     elseif not state.is_enabled and not ignores_switch then
         reason = 'vshard.storage.disable() was called'
     end

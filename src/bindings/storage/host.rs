@@ -18,6 +18,7 @@ use crate::protocol::vclock::Vclock;
 use crate::protocol::wait::{Wait, clean_up};
 use crate::protocol::wire::{Found, Index, Rows};
 use crate::rebalancer::size::{Memory, Size};
+use crate::schema::Schema;
 use crate::storage::host::{
     Candidacy, Change, Chunk, Election, Expiry, Key, LateRows, Logged, Loss, Receipt, ReceiptStore,
     RecordStore, Replication, RoleControl, RoleState, RowReader, RowWriter, Scales, Space,
@@ -170,6 +171,10 @@ impl RowReader for LuaHost {
 
     fn takes_single_rows(&self) -> bool {
         self.0.call("takes_single_rows", ())
+    }
+
+    fn schema(&self) -> Result<Schema> {
+        self.0.read(self.0.attempt("schema", ())?)
     }
 
     fn schema_mark(&self) -> u64 {

@@ -17,6 +17,13 @@ pub use declarative::Coverage;
 /// A thousand replicasets of three take half a megabyte.
 const FILE_BYTES: u64 = 32 * 1024 * 1024;
 
+/// What comes along with text that is pasted from a web page or a terminal.
+const PASTED: [(&str, &str); 3] = [
+    ("\u{a0}", "has a no-break space in place of a space"),
+    ("```", "has a Markdown fence, which is not part of the config"),
+    ("\x1b[", "has a terminal's colour codes"),
+];
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
     Lua,
@@ -110,6 +117,7 @@ fn read_tree(
     // UTF-8, or whatever a byte order mark says.
     let (text, _, is_mangled) = encoding_rs::UTF_8.decode(&bytes);
     let tree = match format {
+        _ if text.trim().is_empty() => Ok(Value::Nil),
         // Lua's strings and comments are bytes, in any encoding.
         Format::Lua if is_mangled => lua::read(bytes.clone(), variables.to_vec()),
         Format::Lua => lua::read(text.as_bytes().to_vec(), variables.to_vec()),
@@ -121,11 +129,9 @@ fn read_tree(
         Format::Yaml => yaml::read(&text, warnings),
     };
     let tree = tree.map_err(|problem| {
-        // Text pasted from a web page has them, and no editor shows them.
-        let odd_space = text.find('\u{a0}').map(|offset| {
-            at_line(line_of(&text, offset), "has a no-break space in place of a space")
-        });
-        let warnings = odd_space.into_iter().collect();
+        let found = PASTED.iter().filter_map(|(mark, cause)| Some((text.find(mark)?, *cause)));
+        let warnings =
+            found.map(|(offset, cause)| at_line(line_of(&text, offset), cause)).collect();
         LoadError::Invalid(ConfigError { problems: vec![problem], warnings })
     })?;
     check_keys(&tree, "")?;
@@ -156,7 +162,9 @@ impl Source {
                 tree if declarative::is_cluster_config(&tree) => {
                     declarative::parse(self, tree, &mut warnings, coverage)
                 }
-                tree => config::parse(&tree).map_err(LoadError::Invalid),
+                tree => config::parse(&tree).map_err(|error| {
+                    declarative::lacks_groups(&tree).map_or(LoadError::Invalid(error), Into::into)
+                }),
             };
         match &mut checked {
             Ok(parsed) => parsed.warnings.append(&mut warnings),

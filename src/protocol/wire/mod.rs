@@ -122,6 +122,7 @@ commands! {
         plan: Vec<Share>, most: u32, timeout: Duration as Seconds
     ) -> bool;
     Service "bootstrap_clear" BootstrapClear() -> bool;
+    Service "store_bucket_count" StoreBucketCount(count: u32, replicasets: usize) -> bool;
     Service "bucket_records" BucketRecords(ids: Vec<BucketId>) -> KnownRecords;
     Service "bucket_sizes" BucketSizes(timeout: Duration as Seconds) -> SizeReport;
     Service "bucket_testimony" GetBucketReports(

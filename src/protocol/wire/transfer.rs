@@ -8,6 +8,7 @@ use serde_bytes::ByteBuf;
 
 use crate::bucket::BucketId;
 use crate::protocol::time::{Seconds, in_seconds};
+use crate::schema::Schema;
 
 /// Rows as they are stored, one after another. The protocols never look into them.
 pub type Rows = ByteBuf;
@@ -42,6 +43,9 @@ pub struct TransferOffer {
     /// The source's spaces for receipts, which the destination is to create if it lacks them.
     #[serde(default)]
     pub receipt_spaces: Vec<String>,
+    /// The source's. Release 0.2 gives none.
+    #[serde(default)]
+    pub schema: Schema,
     #[serde(with = "in_seconds")]
     pub turn_timeout: Duration,
     /// Release 0.2 demands this field, and does not use it.

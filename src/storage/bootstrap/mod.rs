@@ -136,9 +136,24 @@ impl<H: RecordStore + Replication + RoleControl> Bootstrap<H> {
             let mut changes = creation(first.saturating_add(now.count), left.min(CHUNK));
             let stored = Some(StoredPlan { plan: plan.clone(), is_done: left <= CHUNK });
             changes.push(Change::Plan { stored });
+            let total: u64 = plan.iter().map(|share| u64::from(share.2)).sum();
+            if left <= CHUNK && total == u64::from(place.config.bucket_count) {
+                changes.push(Change::Count { count: place.config.bucket_count });
+            }
             self.host.commit(changes).await?;
         }
         Ok(false)
+    }
+
+    /// For a replicaset that the bootstrap gave no count. A router has found that the masters of
+    /// so many replicasets all have this one, and that their buckets are exactly 1 to it.
+    pub async fn store_count(&self, count: u32, replicasets: usize) -> Result {
+        self.role.authority()?;
+        let config = self.context.place().config.clone();
+        if (count, replicasets) != (config.bucket_count, config.sharding.len()) {
+            return Err(Error::InvalidCfg { reason: "the router's is not this storage's".into() });
+        }
+        self.host.commit(vec![Change::Count { count }]).await
     }
 
     pub async fn clear_plan(&self) -> Result {

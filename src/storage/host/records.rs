@@ -24,6 +24,8 @@ pub enum Change {
     Replace { id: BucketId, record: Record },
     Delete { id: BucketId },
     Plan { stored: Option<StoredPlan> },
+    // The cluster's `bucket_count`, with which alone the instance starts from then on.
+    Count { count: u32 },
 }
 
 /// The records of the buckets, and the calls that use them. A read fails where Tarantool refuses

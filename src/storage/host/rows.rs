@@ -6,6 +6,7 @@ use crate::bucket::BucketId;
 use crate::protocol::error::Result;
 use crate::protocol::wire::{Found, Index, Rows};
 use crate::rebalancer::size::{Memory, Size};
+use crate::schema::Schema;
 use crate::storage::host::Tasks;
 
 /// Some rows of one bucket in one space.
@@ -80,6 +81,8 @@ pub trait RowReader: Tasks {
     fn spaces(&self) -> Vec<Space>;
     /// Fails unless rows can be moved here, those of the named spaces among them.
     fn check_spaces(&self, names: &[String]) -> Result;
+    /// What the users' sharded spaces are like.
+    fn schema(&self) -> Result<Schema>;
     /// Changes when a sharded space is created, altered, truncated or dropped.
     fn schema_mark(&self) -> u64;
     /// Whether rows can be stored in any order, and read while they change.

@@ -17,6 +17,7 @@ use crate::protocol::network::{Level, Session};
 use crate::protocol::time::{FOREVER, Instant, seconds};
 use crate::protocol::wait::{Finally, Signal, Wait};
 use crate::protocol::wire::{Acceptance, Index, Rows, SealTerms, TransferOffer, Written};
+use crate::schema::Schema;
 use crate::storage::collector::Collector;
 use crate::storage::collector::late::LateWrites;
 use crate::storage::context::{Context, This};
@@ -56,6 +57,8 @@ struct Intake<H: Host> {
     tally: Cell<Tally>,
     follower: OnceCell<Follower<H>>,
     mirror: RefCell<Mirror>,
+    /// The source's.
+    schema: Schema,
     schema_mark: Cell<u64>,
     pacer: Pacer,
     patience: Duration,
@@ -183,6 +186,13 @@ impl<H: Host> Intakes<H> {
         self.host.check_spaces(&[])
     }
 
+    fn check_schema(&self, intake: &Intake<H>) -> Result {
+        let (hazard, place) = (intake.schema.hazard(&self.host.schema()?), self.context.place());
+        hazard.map_or(Ok(()), |reason| {
+            Err(Error::SchemaDrift { replicaset: place.replicaset.clone(), reason })
+        })
+    }
+
     /// Finds all that could stop the transfer before the source locks anything.
     pub async fn reserve_intake(&self, id: IntakeId, offer: TransferOffer) -> Result<Acceptance> {
         let intake = Rc::new(Intake {
@@ -193,6 +203,7 @@ impl<H: Host> Intakes<H> {
             tally: Cell::default(),
             follower: OnceCell::new(),
             mirror: RefCell::default(),
+            schema: offer.schema,
             schema_mark: Cell::default(),
             pacer: Pacer::default(),
             patience: offer.silence.map_or(FOREVER, |silence| silence.0),
@@ -213,6 +224,7 @@ impl<H: Host> Intakes<H> {
 
         self.role.await_authority().await?;
         self.host.check_spaces(&offer.spaces)?;
+        self.check_schema(&intake)?;
         self.receipts.prepare(&offer.receipt_spaces).await?;
         let room = self.capacity.reserve_room(&intake.buckets, offer.memory).await?;
         self.await_absence(&intake.buckets).await?;
@@ -322,6 +334,8 @@ impl<H: Host> Intakes<H> {
             }
             intake.advance(IntakeStep::Reserved, IntakeStep::Reserved)?;
             let admit = |(&id, &generation)| admission(id, Some(&intake.source), generation);
+            // From here on, any change of the schema fails the seal.
+            self.check_schema(intake)?;
             intake.schema_mark.set(self.host.schema_mark());
             intake.mirror.replace(Mirror::new(&self.host));
             intake.follower()?.begin_afresh().await?;

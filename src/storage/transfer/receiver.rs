@@ -85,6 +85,7 @@ impl<'a, H: Host> Receiver<'a, H> {
                 buckets: buckets.clone(),
                 spaces: this.spaces.clone(),
                 receipt_spaces: this.receipt_spaces.clone(),
+                schema: sender.host.schema()?,
                 turn_timeout: options.turn_timeout,
                 patience: 0.0,
                 memory: sender.memory_of(buckets).await?,

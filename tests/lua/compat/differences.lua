@@ -5,6 +5,11 @@
 return {
     -- An error says why, and there are more kinds of errors.
     { call = '', fact = '^2%.reason$', added = true },
+    { call = '', fact = '2]?%.func$', added = true },
+    { call = '', fact = '2]?%.bucket_id$', added = true },
+    { call = '', fact = '2]?%.instance$', added = true },
+    { call = '', fact = '2]?%.attempts$', added = true },
+    { call = '', fact = '2]?%.waited_for$', added = true },
     { call = '^error.code', fact = '', added = true },
     -- Reports say more.
     { call = '^storage.info: the keys', fact = '^1%.rebalancer%.', added = true },

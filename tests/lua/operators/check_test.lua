@@ -116,7 +116,31 @@ t.test('a file that is broken or ambiguous is refused with the place', function(
         { 'c.json', '{\n"a": 1 // one\n}', 'line 2 column 8; JSON has no comments' },
         { 'c.yaml', 'a:\xc2\xa01\nb: 2\n', 'line 1: has a no-break space' },
         { 'c.lua', "\nreturn { uri = 'u:hunter2-secret@h:1\n}", 'line 2: unfinished string' },
+        { 'c.json', '```json\n{}\n```\n', 'line 1: has a Markdown fence' },
+        { 'c.lua', '\27[32mreturn\27[0m {}', "line 1: has a terminal's colour codes" },
+        { 'c.json', '\n', 'the file is empty' },
         { 'c.lua', 'local config = {}', 'returns nothing' },
+    }) do
+        t.contains(refusal(case[1], case[2]), case[3])
+    end
+end)
+
+t.test('a file whose replicasets are not where they belong is told where they are', function()
+    local lua, declared =
+        sample('cluster.lua'), 'Tarantool 3 cluster config that lists no instances'
+    local function inner(path)
+        return ('local cfg = (function() %s end)()\nreturn %s'):format(lua, path)
+    end
+    for _, case in ipairs({
+        { 'c.lua', inner('{ cfg = cfg }'), "is inside 'cfg'" },
+        { 'c.lua', inner('{ config = cfg }'), "is inside 'config'" },
+        { 'c.lua', inner('cfg.sharding'), "'east' looks like a replicaset" },
+        { 'c.yaml', 'credentials: {users: {}}\n', declared },
+        { 'c.yaml', 'sharding: {bucket_count: 300}\n', declared },
+        { 'c.yaml', 'iproto: {}\ngroups:\n', 'It must be a map of groups' },
+        { 'c.yaml', 'replicasets: {east: {}}\n', "'replicasets' is at the top" },
+        { 'c.yaml', 'config: {etcd: {prefix: /app}}\n', 'They are in config.etcd' },
+        { 'c.yaml', edited('declarative.yaml', 'groups:', 'group:'), "Is 'group' meant to be" },
     }) do
         t.contains(refusal(case[1], case[2]), case[3])
     end

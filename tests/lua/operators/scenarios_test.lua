@@ -142,6 +142,7 @@ t.test('a drain that a dead replica blocks names the replica', function()
     })
     local without = table.deepcopy(cluster.config)
     without.sharding[cluster.b.id].replicas[cluster.b2.id] = nil
+    cluster.router:call('vshard.router.cfg', without)
     Cluster.each({ cluster.a1, cluster.a2, cluster.b1 }, function(node)
         node:call('vshard.storage.cfg', without, node.id)
     end)

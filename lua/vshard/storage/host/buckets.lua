@@ -1,13 +1,15 @@
--- `Host` on `_bucket`, and on the bootstrap's plan in `_schema`.
+-- `Host` on `_bucket`, and on the bootstrap's plan and the count in `_schema`.
 
 local buckets = require('vshard.storage.bucket.records')
 local own_transaction = require('vshard.storage.host.own_transaction')
+local stored_count = require('vshard.storage.stored_count')
 
 -- Upstream ignores this key.
 local PLAN_KEY = 'vshard_bootstrap'
 
 ---@class vshard.Change
----@field op 'insert'|'replace'|'delete'|'plan'
+---@field op 'insert'|'replace'|'delete'|'plan'|'count'
+---@field count? integer
 ---@field id integer
 ---@field record vshard.Record
 ---@field stored? { plan: table, is_done: boolean }
@@ -59,6 +61,8 @@ local function apply(changes)
             space[change.op](space, tuple_of(change.id, change.record))
         elseif change.op == 'delete' then
             space:delete(change.id)
+        elseif change.count then
+            stored_count.put(change.count)
         elseif change.stored then
             box.space._schema:replace({ PLAN_KEY, change.stored.plan, change.stored.is_done })
         else

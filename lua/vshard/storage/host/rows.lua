@@ -20,6 +20,7 @@ local functions = {
     open_eraser = rows.eraser,
     save_late_rows = late_writes.save,
     schema_mark = schema.mark,
+    schema = require('vshard.storage.bucket.rows.description'),
 }
 
 ---@return table[] spaces Each is a `Space` of src/storage/host/rows.rs.

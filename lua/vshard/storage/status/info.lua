@@ -8,7 +8,10 @@ local late_writes = require('vshard.storage.bucket.late_writes')
 local members = require('vshard.storage.members')
 local problems = require('vshard.storage.status.problems')
 local role = require('vshard.storage.setup.role')
+local routers = require('vshard.storage.status.routers')
 local state = require('vshard.storage.state')
+local stored_count = require('vshard.storage.stored_count')
+local synchro = require('vshard.storage.bucket.rows.synchro')
 local tasks = require('vshard.tasks')
 
 local STATUS = consts.STATUS
@@ -40,7 +43,12 @@ local function health()
     }
 end
 
----@alias vshard.InfoOptions { extended: boolean?, with_health: boolean?, timeout: number? }
+---@class vshard.InfoOptions
+---@field extended? boolean
+---@field with_health? boolean
+---@field timeout? number
+---@field router? table This and the next come from src/runtime/introduction.rs.
+---@field outline? true|table
 
 ---Brings up to date what `_call('info')` tells. May yield.
 ---@param opts vshard.InfoOptions
@@ -74,6 +82,8 @@ function info.brief(answer, opts)
         -- Routers of release 0.2 read this before they send sessions and batches.
         extended.has_reads = true
         extended.has_row_calls = true
+        extended.lacks_count = not stored_count.get() and synchro.permits(box.space._schema) or nil
+        extended.wants_outline = routers.note_check(opts.router, opts.outline)
     end
     return answer
 end

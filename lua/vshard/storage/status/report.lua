@@ -3,11 +3,15 @@
 
 local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
+local describe_schema = require('vshard.storage.bucket.rows.description')
+local digest = require('digest')
 local host = require('vshard.host')
 local late_writes = require('vshard.storage.bucket.late_writes')
 local members = require('vshard.storage.members')
+local msgpack = require('msgpack')
 local native = require('vshard.native')
 local problems = require('vshard.storage.status.problems')
+local routers = require('vshard.storage.status.routers')
 local rows = require('vshard.storage.bucket.rows')
 local sizes = require('vshard.storage.host.sizes')
 local state = require('vshard.storage.state')
@@ -51,6 +55,14 @@ end
 
 local parts = {}
 
+---@return [string, table[]] digest_and_spaces
+function parts.schema()
+    local spaces = describe_schema()
+    return { digest.sha1_hex(msgpack.encode(spaces)), spaces }
+end
+
+parts.router_config = routers.outline
+
 ---@return table
 function parts.state()
     local condition = state.core:condition()
@@ -59,6 +71,8 @@ function parts.state()
         version = native.VERSION,
         is_read_only = box.info.ro,
         config_digest = native.outline_digest(state.config.native),
+        schema_digest = state.is_master and parts.schema()[1] or nil,
+        routers = state.is_master and routers.list() or nil,
         buckets = buckets.space() and bucket_summary(),
         stalled_replicas = state.is_master and members.stalled() or nil,
         waits_for = condition.waits_for,
@@ -115,7 +129,7 @@ end
 return function(opts)
     local part = type(opts) == 'table' and parts[opts.part]
     if not part then
-        local names = "'state' | 'config' | 'buckets' | 'stray_rows' | 'traffic'"
+        local names = "'state' | 'config' | 'schema' | 'buckets' | 'stray_rows' | 'traffic'"
         error(("Usage: _call('report', {part = %s})"):format(names), 0)
     end
     return part(host.lower(opts.arg))

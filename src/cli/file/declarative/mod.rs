@@ -10,7 +10,7 @@ mod tree;
 
 use rmpv::Value;
 use serde::Serialize;
-use vshard::config::{ConfigError, Parsed, Remark};
+use vshard::config::{ConfigError, Parsed, Remark, closest};
 use vshard::text::excerpt;
 
 use super::{LoadError, Source};
@@ -25,6 +25,46 @@ pub struct Coverage {
 
 pub fn is_cluster_config(tree: &Value) -> bool {
     tree["groups"].is_map() || !tree["include"].is_nil() || !tree["conditional"].is_nil()
+}
+
+/// What is wrong with a file that only Tarantool 3 would read, but that lists no instances.
+pub fn lacks_groups(tree: &Value) -> Option<Remark> {
+    const SECTIONS: [&str; 9] = [
+        "groups",
+        "replicasets",
+        "instances",
+        "credentials",
+        "iproto",
+        "app",
+        "roles",
+        "roles_cfg",
+        "config",
+    ];
+    let keys = || tree.as_map().into_iter().flatten().filter_map(|(key, _)| key.as_str());
+    let mut replicasets = tree["sharding"].as_map().into_iter().flatten();
+    let has_options = ["bucket_count", "roles"].iter().any(|key| !tree["sharding"][*key].is_nil());
+    if replicasets.any(|(_, replicaset)| !replicaset["replicas"].is_nil())
+        || !(has_options || keys().any(|key| SECTIONS.contains(&key)))
+        || !tree["config"]["sharding"].is_nil()
+    {
+        return None;
+    }
+    let source = ["etcd", "storage"].into_iter().find(|key| !tree["config"][*key].is_nil());
+    let misplaced = keys().find(|key| ["replicasets", "instances"].contains(key));
+    let slip = keys().find(|key| closest(key, &["groups"]).is_some());
+    let cause = match (source, misplaced, slip) {
+        (Some(source), ..) => {
+            format!("They are in config.{source}: save that config to a file, and give that file")
+        }
+        (_, Some(key), _) => {
+            format!("'{key}' is at the top, and belongs in groups.GROUP.replicasets.NAME.instances")
+        }
+        (.., Some("groups")) => "It must be a map of groups by their names".to_owned(),
+        (.., Some(key)) => format!("Is '{}' meant to be 'groups'?", excerpt(key, 40)),
+        _ => "They belong in groups.GROUP.replicasets.NAME.instances".to_owned(),
+    };
+    let text = format!("this is a Tarantool 3 cluster config that lists no instances. {cause}");
+    Some(Remark::new("groups", text))
 }
 
 /// `coverage` is given by a caller that wants the whole file judged. For the others Tarantool is

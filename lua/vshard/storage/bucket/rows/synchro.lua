@@ -33,4 +33,11 @@ function synchro.check(sharded)
     end
 end
 
+---Whether a write to the space cannot bring that mix about.
+---@param space any
+---@return boolean
+function synchro.permits(space)
+    return not IS_AFFECTED or space.is_sync or not find(box.space, true)
+end
+
 return synchro
