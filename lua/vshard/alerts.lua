@@ -7,6 +7,7 @@ local native = require('vshard.native')
 local UPSTREAM = 'Read box.info.replication here: the upstream says why'
 local LAG = "Check this instance's load, disk and clock, and the network"
 local DOWNSTREAM = 'Start the replicas that are down, and read box.info.replication on the rest'
+local MASTERS = 'Give each of them a master that this instance can reach'
 local STATUS = '`vshard status` names the cause and the next step'
 
 -- By name, the advice; or true where the error's own message ends with it.
@@ -30,7 +31,9 @@ local ADVICE = {
     },
     storage = {
         BACKGROUND_TASK_FAILED = true,
+        BUCKETS_UNVERIFIED = MASTERS,
         BUCKET_GC_ERROR = 'Mend what this names; the collector tries again by itself',
+        DOUBLED_BUCKETS = true,
         HIGH_REPLICATION_LAG = LAG,
         IDLE_REFERENCE = 'Have that client drop it or disconnect, or wait for its end',
         INSTANCES_DIVERGED = STATUS,
@@ -41,6 +44,8 @@ local ADVICE = {
         OUT_OF_SYNC = LAG,
         PEER_TOO_OLD = true,
         REBALANCING_BLOCKED = STATUS,
+        RESTORE_PENDING = MASTERS,
+        STALE_BUCKETS = 'Run `vshard doctor --repair`',
         UNREACHABLE_MASTER = UPSTREAM,
         UNREACHABLE_REPLICA = 'Start it, or read box.info.replication there. '
             .. 'If it is gone for good, remove it from the config',

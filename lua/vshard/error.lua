@@ -67,11 +67,10 @@ local KINDS = {
     [1002] = { 'AUTHENTICATION_FAILED', 'replica reason',
         'Instance {1} {2}. Correct the credentials in its uri' },
     [1003] = { 'DOUBLED_BUCKETS', 'buckets',
-        'Buckets have several owners: {1}. Stop writes to them, merge their rows on one owner, '
-            .. 'and call vshard.storage.bucket_force_drop on the others' },
+        'Buckets have several owners: {1}. Run `vshard doctor --repair`' },
     [1004] = { 'LOST_BUCKETS', 'buckets',
-        'No replicaset in the config owns buckets {1}. Add the replicaset that has them, or run '
-            .. 'bootstrap again if it was cut short' },
+        'No replicaset in the config owns buckets {1}. Add the replicaset that has them, run '
+            .. 'bootstrap again if it was cut short, or run `vshard doctor --repair`' },
     [1005] = { 'BACKGROUND_TASK_FAILED', 'reason',
         'A background task failed and was restarted: {1}. Please report this' },
     [1006] = { 'PEER_TOO_OLD', 'replica',
@@ -101,6 +100,12 @@ local KINDS = {
     [1050] = { 'VIEW_IS_LOST', 'reason', 'The scan has lost its view of the buckets: {1}' },
     [1051] = { 'CRUD_UNGUARDED', 'reason',
         "While buckets move, crud's scans may miss rows or repeat them: {1}" },
+    [1080] = { 'BUCKETS_UNVERIFIED', 'replicasets',
+        'Since its start, this instance has not compared its buckets with those of {1}' },
+    [1081] = { 'RESTORE_PENDING', 'replicasets',
+        'This instance was restored, and serves nothing until it has heard from {1}' },
+    [1082] = { 'STALE_BUCKETS', 'count buckets',
+        'This master withholds {1} buckets that other replicasets have, among them {2}' },
     [1120] = { 'OUTCOME_UNKNOWN', 'reason', 'The call may or may not have taken effect: {1}' },
     [1121] = { 'RESULT_UNKNOWN', '',
         'The call has committed and does not run again, but its result was not kept' },

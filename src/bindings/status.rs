@@ -11,7 +11,7 @@ use crate::status::outline::Outline;
 
 pub fn export(exports: &Exports) -> Result<()> {
     exports.table.set("NAMED_IN_ALERT", crate::status::alert::NAMED)?;
-    let alerts = Name::ALL.iter().map(|name| (name, (name.severity(), name.is_of_audit())));
+    let alerts = Name::ALL.iter().map(|name| (name, (name.severity(), !name.is_of_status())));
     exports.table.set("ALERTS", to_lua(exports.lua, &alerts.collect::<BTreeMap<_, _>>())?)?;
     exports.function("outline", |lua, config: UserDataRef<Config>| {
         to_lua(lua, &Outline::of(&config.config))

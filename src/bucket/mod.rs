@@ -28,8 +28,15 @@ pub fn digest(ids: impl IntoIterator<Item = BucketId>) -> u32 {
 }
 
 /// The digest of all of a cluster's buckets, in which the steps between ids cancel out.
-pub fn digest_of_all(bucket_count: u32) -> u32 {
+fn digest_of_all(bucket_count: u32) -> u32 {
     scramble(bucket_count).wrapping_sub(scramble(0))
+}
+
+/// False if the digests of all replicasets show that not every bucket is there once. Without one
+/// of them nothing can be told.
+pub fn may_be_all(digests: impl IntoIterator<Item = Option<u32>>, bucket_count: u32) -> bool {
+    let sum = digests.into_iter().try_fold(0_u32, |sum, one| Some(sum.wrapping_add(one?)));
+    sum.is_none_or(|sum| sum == digest_of_all(bucket_count))
 }
 
 #[cfg(test)]

@@ -29,6 +29,11 @@ impl BucketSet {
         self.0.iter().flat_map(|&(first, last)| first..=last)
     }
 
+    /// The first and last id of each.
+    pub fn ranges(&self) -> &[(BucketId, BucketId)] {
+        &self.0
+    }
+
     /// A short text that stands for these buckets on every instance.
     pub fn name(&self) -> String {
         let mut hash = Sha1::new();

@@ -65,6 +65,9 @@ pub struct Record {
     /// How many transfers of this bucket have begun, anywhere in the cluster.
     #[serde(default)]
     pub generation: u64,
+    /// A `receiving` copy that has not been sealed, and may lack rows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
 }
 
 /// What may follow a status; `None` is the absence of a record.
@@ -129,6 +132,11 @@ pub fn check_change(
 }
 
 impl Record {
+    /// One that names no other replicaset.
+    pub fn new(status: Status, generation: u64) -> Self {
+        Self { status, destination: None, generation, is_partial: false }
+    }
+
     /// The records to write, in order, to reach `goal` by accepted changes. `peer` is the
     /// destination if a transfer begins on the way. `None` if no changes lead there.
     pub fn path_to(&self, goal: Status, peer: Option<&ReplicasetId>) -> Option<Vec<Record>> {
@@ -142,7 +150,7 @@ impl Record {
                 Sending if goal == Garbage => Sent,
                 _ => return None,
             };
-            record.status = status;
+            (record.status, record.is_partial) = (status, false);
             match status {
                 Active | Pinned | Readonly => record.destination = None,
                 Sending => {
@@ -162,7 +170,7 @@ mod tests {
     use super::*;
 
     fn record(status: Status, generation: u64) -> Record {
-        Record { status, destination: None, generation }
+        Record::new(status, generation)
     }
 
     #[test]

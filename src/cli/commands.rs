@@ -1,7 +1,10 @@
 //! What each sub-command asks, shows and exits with.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -16,8 +19,9 @@ use vshard::runtime::survey::{self, block_on};
 use vshard::status::alert::Name;
 use vshard::status::audit;
 use vshard::status::forecast::forecast;
+use vshard::status::outline::Outline;
 use vshard::status::rebalancing::State;
-use vshard::status::scene::Scene;
+use vshard::status::scene::{Member, Scene, Shard};
 use vshard::status::schemas;
 use vshard::status::sizes::intent;
 use vshard::status::top::Query;
@@ -27,8 +31,8 @@ use vshard::text::printable;
 use crate::file::{Coverage, LoadError, Source};
 use crate::render::{self, Page};
 
-/// How long `wait` gives instances for one look.
-const LOOK: Duration = Duration::from_secs(5);
+/// How long instances have for one look, where a command takes many.
+pub const LOOK: Duration = Duration::from_secs(5);
 
 /// The exit codes.
 #[derive(Clone, Copy)]
@@ -42,6 +46,10 @@ pub enum Outcome {
 pub enum Failure {
     Config(LoadError),
     System(io::Error),
+    /// The cluster cannot do what was asked.
+    Refused(String),
+    /// Too little of it answered in time.
+    Unanswered(String),
 }
 
 impl From<LoadError> for Failure {
@@ -76,6 +84,8 @@ impl Output {
                 return Outcome::NoVerdict;
             }
             Failure::System(error) => (error.to_string(), Outcome::NoVerdict),
+            Failure::Refused(text) => (text, Outcome::Problem),
+            Failure::Unanswered(text) => (text, Outcome::NoVerdict),
             Failure::Config(LoadError::Unreadable(text)) => (text, Outcome::Unusable),
             Failure::Config(LoadError::Invalid(error)) => (error.to_string(), Outcome::Unusable),
         };
@@ -88,7 +98,34 @@ impl Output {
     }
 }
 
-fn look(config: &Config, timeout: Duration) -> io::Result<ClusterStatus> {
+/// A file that only its owner can read. One that exists is never replaced.
+pub fn create_file(path: &Path) -> Result<File, Failure> {
+    File::options().write(true).create_new(true).mode(0o600).open(path).map_err(|error| {
+        let name = printable(path.display().to_string());
+        LoadError::Unreadable(format!("{name} cannot be created: {error}")).into()
+    })
+}
+
+/// With another list of replicasets or another count than the masters have, a command that
+/// creates buckets would give some of them a second owner.
+pub fn check_roster(scene: &Scene) -> Result<(), Failure> {
+    let own = Outline::of(scene.config);
+    let differs = |master: &&Member| {
+        let digest = master.report().and_then(|report| report.config_digest.as_ref());
+        digest
+            .and_then(|it| scene.survey.outlines.get(it))
+            .is_some_and(|it| !it.has_same_roster(&own))
+    };
+    scene.shards.iter().filter_map(Shard::master).find(differs).map_or(Ok(()), |master| {
+        Err(Failure::Refused(format!(
+            "the config on {} has other replicasets or another bucket_count than this file, so \
+             nothing was changed. `vshard status` shows the difference",
+            master.label
+        )))
+    })
+}
+
+pub fn look(config: &Config, timeout: Duration) -> io::Result<ClusterStatus> {
     Ok(assess(config, &block_on(survey::survey(config, timeout))?))
 }
 
@@ -281,7 +318,7 @@ pub fn wait(
 }
 
 /// The answers that came; each failure becomes a line of `gaps`.
-fn answered<T>(
+pub fn answered<T>(
     answers: BTreeMap<ReplicasetId, Result<T, Trouble>>,
     what: &str,
     gaps: &mut Vec<String>,
@@ -294,16 +331,16 @@ fn answered<T>(
     kept.collect()
 }
 
-pub fn doctor(
-    source: &Source,
+/// `vshard doctor`.
+pub fn diagnose(
+    config: &Config,
     timeout: Duration,
     stuck_after: Duration,
     as_gauges: bool,
     output: &Output,
 ) -> Result<Outcome, Failure> {
-    let config = source.load(None)?.config;
-    let survey = block_on(survey::survey_with_sizes(&config, timeout.min(LOOK), None))?;
-    let scene = Scene::new(&config, &survey);
+    let survey = block_on(survey::survey_with_sizes(config, timeout.min(LOOK), None))?;
+    let scene = Scene::new(config, &survey);
     let headless = scene.shards.iter().filter(|shard| shard.master().is_none());
     let mut gaps: Vec<_> = headless
         .map(|shard| format!("{}: no master; `vshard status` says why", shard.id))
@@ -314,11 +351,11 @@ pub fn doctor(
         ledgers.map(|ledgers| answered(ledgers, "buckets", &mut gaps))
     };
     let first = sweep()?;
-    let mut audit = if audit::is_conclusive(&config, &first) {
-        audit::audit(&config, &first, &first)
+    let mut audit = if audit::is_conclusive(config, &first) {
+        audit::audit(config, &first, &first)
     } else {
         sleep(stuck_after);
-        audit::audit(&config, &first, &sweep()?)
+        audit::audit(config, &first, &sweep()?)
     };
     let mut skipped = Vec::new();
     for (id, rows) in answered(block_on(survey::stray_rows(&scene, timeout))?, "rows", &mut gaps) {
@@ -339,7 +376,7 @@ pub fn doctor(
     let value = json!({ "findings": audit, "alerts": alerts, "not_checked": gaps });
     match as_gauges {
         true => io::stdout().write_all(render::audit_gauges(&alerts).as_bytes())?,
-        false => output.show(&value, |page| page.diagnosis(&config, &alerts, &gaps))?,
+        false => output.show(&value, |page| page.diagnosis(config, &alerts, &gaps))?,
     }
     Ok(outcome)
 }

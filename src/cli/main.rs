@@ -1,18 +1,26 @@
-//! The `vshard` command: checks a config, shows what its cluster is doing, and switches a
-//! master over. docs/command-line.md is its manual.
+//! The `vshard` command: checks a config, shows what its cluster is doing, and does what
+//! operators would otherwise need a console for. docs/command-line.md is its manual.
 
+mod bootstrap;
 mod commands;
 mod file;
+mod ids;
+mod masters;
 mod render;
+mod repair;
+mod saved_rows;
+mod snapshot;
 mod switchover;
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use commands::{Failure, Goal, Outcome, Output};
 use file::Source;
+use ids::Ids;
 use vshard::protocol::switchover::DEFAULT_TIMEOUT;
 use vshard::status::top::{By, Query};
 
@@ -22,7 +30,7 @@ const EXIT_CODES: &str = "Exit codes:
   2  bad arguments, or a config that cannot be used
   3  no verdict: time ran out, or too little of the cluster answered";
 
-/// Checks a vshard config and shows what its cluster is doing. Only `switchover` changes anything.
+/// Checks a vshard config, shows what its cluster is doing, and bootstraps, backs up and repairs it.
 #[derive(Parser)]
 #[command(name = "vshard", version, after_help = EXIT_CODES)]
 struct Cli {
@@ -118,6 +126,49 @@ enum Command {
         /// Print the alerts as Prometheus gauges
         #[arg(long, conflicts_with = "json")]
         prometheus: bool,
+        #[command(flatten)]
+        repair: repair::Options,
+    },
+    /// Create a new cluster's buckets
+    Bootstrap {
+        #[command(flatten)]
+        source: Source,
+        /// How long to wait for the masters, and for each of their answers
+        #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+        timeout: Duration,
+        /// Exit with 0 if the cluster has its buckets already
+        #[arg(long)]
+        if_not_bootstrapped: bool,
+    },
+    /// Take a snapshot of each replicaset, with every bucket in exactly one
+    Snapshot {
+        #[command(flatten)]
+        source: Source,
+        /// A new file for the list of the files to copy
+        #[arg(long, value_name = "PATH", default_value = "manifest.json")]
+        manifest: PathBuf,
+        /// How long the moves under way may take, and then the snapshots
+        #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
+        timeout: Duration,
+        /// How long the masters keep the files for you to copy
+        #[arg(long, value_name = "SECONDS", default_value = "3600", value_parser = seconds)]
+        keep: Duration,
+    },
+    /// Write rows that a repair has saved to the owners of their buckets
+    Load {
+        #[command(flatten)]
+        source: Source,
+        /// The file that `doctor --repair` wrote
+        rows: PathBuf,
+        /// Only the rows of these buckets, as in 7,12-15; may be repeated
+        #[arg(long, value_name = "IDS")]
+        buckets: Vec<Ids>,
+        /// Overwrite the rows that have the same primary key, instead of skipping the saved ones
+        #[arg(long)]
+        replace: bool,
+        /// How long each batch of rows may take
+        #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+        timeout: Duration,
     },
 }
 
@@ -144,8 +195,20 @@ fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {
             let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
             switchover::run(&source, &replicaset, to.as_deref(), timeout, output)
         }
-        Command::Doctor { source, timeout, stuck_after, prometheus } => {
-            commands::doctor(&source, timeout, stuck_after, prometheus, output)
+        Command::Doctor { source, timeout, stuck_after, repair, .. } if repair.repair => {
+            repair::run(&source, timeout, stuck_after, &repair, output)
+        }
+        Command::Doctor { source, timeout, stuck_after, prometheus, .. } => {
+            commands::diagnose(&source.load(None)?.config, timeout, stuck_after, prometheus, output)
+        }
+        Command::Bootstrap { source, timeout, if_not_bootstrapped } => {
+            bootstrap::run(&source, timeout, if_not_bootstrapped, output)
+        }
+        Command::Snapshot { source, manifest, timeout, keep } => {
+            snapshot::run(&source, &manifest, timeout, keep, output)
+        }
+        Command::Load { source, rows, buckets, replace, timeout } => {
+            saved_rows::load(&source, &rows, &buckets, replace, timeout, output)
         }
     }
 }

@@ -67,6 +67,7 @@ errors! {
     ResultUnknown,
     RetryRefused { reason: String },
     SchemaDrift { replicaset: ReplicasetId, reason: String },
+    StorageIsDisabled { reason: String },
     StorageIsReferenced,
     StorageRefAdd { reason: String },
     StorageRefDel { reason: String },

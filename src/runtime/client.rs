@@ -290,6 +290,16 @@ impl Client {
         first_result(&self.reply_to(sync).await?)
     }
 
+    /// Like [`Self::call`], with the arguments as one MessagePack array, and the reply as it came.
+    pub async fn call_encoded(
+        &mut self,
+        function: &str,
+        args: &[u8],
+    ) -> Result<Reply<'_>, Trouble> {
+        let sync = self.send(Request::Call { function: function.as_bytes(), args }).await?;
+        self.reply_to(sync).await
+    }
+
     /// Like [`Self::call`], for a caller who reads the error that the function returns after a nil.
     pub async fn try_call<T: DeserializeOwned, E: DeserializeOwned>(
         &mut self,

@@ -21,8 +21,9 @@ use crate::rebalancer::size::SizeReport;
 use crate::routing::view::{Trouble, TroubleKind};
 use crate::schema::Schema;
 use crate::status::alert::NAMED;
-use crate::status::audit::{Entry, Ledger, StrayRows};
+use crate::status::audit::{Audit, Entry, Ledger, StrayRows, Sweep, audit};
 use crate::status::outline::Outline;
+use crate::status::ownership;
 use crate::status::report::{Buckets, Report, Survey};
 use crate::status::scene::Scene;
 use crate::status::top::{Query, Top, Usage, rank};
@@ -198,7 +199,22 @@ pub async fn survey_with_sizes(
     .await;
     let outlines = std::mem::take(&mut *lock(&outlines));
     let schemas = std::mem::take(&mut *lock(&schemas));
-    Survey { answers, outlines, schemas, seconds: started.elapsed().as_secs_f64() }
+    let seconds = started.elapsed().as_secs_f64();
+    let mut survey = Survey { answers, outlines, schemas, seconds, ..Survey::default() };
+    let scene = Scene::new(config, &survey);
+    if ownership::needs_audit(&scene) {
+        let time = timeout.saturating_sub(started.elapsed()) / 2;
+        let sweep = async || {
+            let ledgers = ledgers(&scene, time).await.into_iter();
+            ledgers.filter_map(|(id, ledger)| Some((id, ledger.ok()?))).collect()
+        };
+        let sweeps: [Sweep; 2] = [sweep().await, sweep().await];
+        let Audit { doubled, lost, .. } = audit(config, &sweeps[0], &sweeps[1]);
+        let is_cut_short = sweeps.iter().any(|sweep| sweep.len() < config.sharding.len());
+        survey.has_unlisted_faults = is_cut_short && scene.unsettled() == 0;
+        survey.misplaced = Audit { doubled, lost, ..Audit::default() };
+    }
+    survey
 }
 
 /// The largest or the hottest buckets.

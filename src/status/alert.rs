@@ -34,6 +34,9 @@ names! {
     UnreplicatedWrites,
     BrokenReplication,
     MasterNotSynced,
+    RestorePending,
+    BucketsUnverified,
+    StaleBuckets,
     NotBootstrapped,
     WrongBucketTotal,
     LowMemory,
@@ -89,14 +92,18 @@ impl Name {
         use Name::*;
         match self {
             MissingMaster | MultipleMasters | NotBootstrapped | WrongBucketTotal
-            | InstancesDiverged | UnreplicatedWrites | DoubledBuckets | LostBuckets => {
-                Severity::Critical
-            }
+            | InstancesDiverged | UnreplicatedWrites | DoubledBuckets | LostBuckets
+            | RestorePending | StaleBuckets => Severity::Critical,
             _ => Severity::Warning,
         }
     }
 
-    /// It takes `vshard doctor` to find, and is never in a status.
+    /// It does not take `vshard doctor` to find.
+    pub fn is_of_status(self) -> bool {
+        self <= Self::LostBuckets
+    }
+
+    /// `vshard doctor` looks for it.
     pub fn is_of_audit(self) -> bool {
         self >= Self::DoubledBuckets
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::alert::{Alert, Name, counted, list};
 use crate::bucket::BucketId;
-use crate::bucket::state::Status;
+use crate::bucket::state::{Record, Status};
 use crate::config::{Config, ReplicasetId};
 use crate::routing::ownership::{Census, Finding, Sighting, confirm};
 use crate::text::excerpt;
@@ -18,9 +18,24 @@ pub struct Entry {
     pub destination: Option<ReplicasetId>,
     #[serde(default)]
     pub generation: u64,
+    /// See `Record`.
+    #[serde(default)]
+    pub is_partial: bool,
     /// A transfer is at work on it. Only our storages tell.
     #[serde(default)]
     pub is_busy: bool,
+}
+
+impl Entry {
+    pub fn of(record: Record, is_busy: bool) -> Self {
+        let Record { status, destination, generation, is_partial } = record;
+        Self { status, destination, generation, is_partial, is_busy }
+    }
+
+    pub fn record(&self) -> Record {
+        let Self { status, destination, generation, is_partial, .. } = self.clone();
+        Record { status, destination, generation, is_partial }
+    }
 }
 
 pub type Ledger = BTreeMap<BucketId, Entry>;
@@ -77,8 +92,9 @@ pub fn audit(config: &Config, first: &Sweep, second: &Sweep) -> Audit {
         let mut sightings: BTreeMap<_, Vec<_>> =
             suspects(config, first).into_iter().map(|id| (id, Vec::new())).collect();
         for (replicaset, ledger) in sweep {
-            for (id, &Entry { status, generation, .. }) in ledger {
-                if let Some(seen) = sightings.get_mut(id) {
+            for (id, &Entry { status, generation, is_partial, .. }) in ledger {
+                // A partial copy never becomes an owner.
+                if let Some(seen) = sightings.get_mut(id).filter(|_| !is_partial) {
                     seen.push(Sighting { replicaset: replicaset.clone(), status, generation });
                 }
             }
@@ -117,16 +133,15 @@ impl Audit {
             alerts.push(Alert::new(
                 Name::DoubledBuckets,
                 format!("buckets with more than one owner: {}", list(each)),
-                "Stop writes to them and gather each one's rows on one owner. On the others call \
-                 vshard.storage.bucket_force_drop(id), then bucket_delete_garbage(id).",
+                "`vshard doctor --repair` keeps one copy of each, and saves the others' rows.",
             ));
         }
         if !self.lost.is_empty() {
             alerts.push(Alert::new(
                 Name::LostBuckets,
                 format!("buckets with no owner: {}", list(&self.lost)),
-                "Check bucket_count, and that the config lists every replicaset. Otherwise call \
-                 vshard.storage.bucket_force_create(id) on the master that has the bucket's rows.",
+                "Check bucket_count, and that the config lists every replicaset. Otherwise \
+                 `vshard doctor --repair` brings back a copy that is left, or creates them empty.",
             ));
         }
         for (id, stuck) in &self.stuck {
@@ -150,8 +165,8 @@ impl Audit {
                 format!("{} of bucket {bucket} in '{space}'", counted(*rows, "row"))
             });
             let message = format!("{id} has rows of buckets that it does not own: {}", list(each));
-            let advice = "Routers look for them elsewhere. Write those that you need through a \
-                          router, delete them here, and find the code that wrote them.";
+            let advice = "Routers look for them elsewhere. Find the code that wrote them. \
+                          `vshard doctor --repair` saves them to a file, and deletes them here.";
             alerts.push(Alert::new(Name::StrayRows, message, advice).at(id));
         }
         alerts

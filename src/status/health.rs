@@ -240,7 +240,7 @@ fn bucket_total(scene: &Scene) -> Option<Alert> {
         0 => Alert::new(
             Name::NotBootstrapped,
             "no replicaset has any bucket",
-            "For a new cluster, call vshard.router.bootstrap() on a router.",
+            "For a new cluster, run `vshard bootstrap`, or call vshard.router.bootstrap() on a router.",
         ),
         _ => Alert::new(
             Name::WrongBucketTotal,

@@ -6,7 +6,9 @@ pub mod audit;
 pub mod forecast;
 mod health;
 pub mod outline;
+pub mod ownership;
 pub mod rebalancing;
+pub mod repair;
 pub mod report;
 pub mod routers;
 pub mod scene;
@@ -120,6 +122,7 @@ pub fn assess(config: &Config, survey: &Survey) -> ClusterStatus {
     let scene = Scene::new(config, survey);
     let intent = scene.loads().map(|loads| sizes::intent(&scene, &loads));
     let mut alerts = health::alerts(&scene);
+    alerts.extend(ownership::alerts(&scene));
     alerts.extend(schemas::alerts(&scene));
     let routers = routers::assess(&scene, &mut alerts);
     alerts.extend(scene.shards.iter().filter_map(|shard| sizes::low_memory(&scene, shard)));

@@ -26,6 +26,16 @@ fn optional(value: Option<impl ToString>) -> String {
 }
 
 impl Outline {
+    /// Whether both have the same replicasets and the same `bucket_count`.
+    pub fn has_same_roster(&self, other: &Self) -> bool {
+        let roster = |outline: &Self| {
+            let paths = outline.0.keys().filter(|path| !path.contains(".replicas."));
+            let count = outline.0.get("").and_then(|root| root.get("bucket_count"));
+            (Vec::from_iter(paths.cloned()), count.cloned())
+        };
+        roster(self) == roster(other)
+    }
+
     pub fn of(config: &Config) -> Self {
         let key = |id: &str| match config.identification_mode {
             IdentificationMode::UuidAsKey => id.to_ascii_lowercase(),

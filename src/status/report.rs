@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::audit::Audit;
 use super::outline::Outline;
 use super::routers::SeenRouter;
 use crate::bucket::state::Status;
@@ -15,6 +16,7 @@ use crate::rebalancer::by_hand::ByHand;
 use crate::rebalancer::size::{Memory, SizeReport};
 use crate::routing::view::Trouble;
 use crate::schema::Schema;
+use crate::storage::ownership::Findings;
 use crate::storage::take_over::missing::Succession;
 use crate::storage::transfer::outgoing::LargeTransfer;
 
@@ -28,6 +30,10 @@ pub struct Survey {
     pub schemas: BTreeMap<String, Schema>,
     /// How long it took. Two answers may be this far apart.
     pub seconds: f64,
+    /// The doubled and lost buckets, if the masters' digests gave cause to look for them.
+    pub misplaced: Audit,
+    /// The digests show that there are some, and the time was too short to list them.
+    pub has_unlisted_faults: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -51,6 +57,7 @@ pub struct Report {
     /// From a new master that moves no bucket until it has this instance's changes.
     pub waits_for: Option<InstanceId>,
     pub succession: Succession,
+    pub ownership: Findings,
     /// The instances whose changes Tarantool has refused here, each with its message.
     pub conflicts: Vec<(InstanceId, String)>,
     pub position: Option<Position>,
@@ -102,6 +109,9 @@ pub struct Buckets {
     pub pinned: Vec<u32>,
     /// The other sides of the transfers that `_bucket` still records.
     pub peers: Vec<ReplicasetId>,
+    /// From our masters: that of `crate::bucket`, over the buckets that they serve.
+    #[serde(default)]
+    pub digest: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::audit::Audit;
 use super::report::{Buckets, Report, Sender, Survey};
 use crate::bucket::state::Status;
 use crate::config::{Config, InstanceId, MasterMode, Replicaset, ReplicasetId};
@@ -133,7 +134,8 @@ impl<'a> Scene<'a> {
     /// answer holds none, which is how a replicaset that is yet to start gets its share.
     pub fn loads(&self) -> Option<Loads> {
         let gap = i64::from(self.config.bucket_count) - self.total() as i64;
-        if gap != 0 && !(self.is_complete() && self.is_total_plausible()) {
+        let is_off = gap != 0 && !(self.is_complete() && self.is_total_plausible());
+        if is_off || self.survey.has_unlisted_faults || self.survey.misplaced != Audit::default() {
             return None;
         }
         let known = || self.shards.iter().filter_map(|shard| Some((shard, shard.buckets()?)));

@@ -11,6 +11,7 @@ use crate::rebalancer::by_hand::ByHand;
 use crate::storage::Storage;
 use crate::storage::context::service::{Service, ServiceInfo};
 use crate::storage::host::Host;
+use crate::storage::ownership::Findings;
 use crate::storage::rebalancer::mover::SenderProgress;
 use crate::storage::take_over::missing::Succession;
 use crate::storage::transfer::Volume;
@@ -28,6 +29,7 @@ pub struct Condition {
     /// The instance that this master has failed to catch up with.
     pub waits_for: Option<InstanceId>,
     pub succession: Succession,
+    pub ownership: Findings,
     pub rebalancer: Option<RebalancerCondition>,
     pub sender: Option<SenderProgress>,
     pub sent_by_hand: ByHand,
@@ -61,6 +63,7 @@ impl<H: Host> Storage<H> {
                 .or_else(|| self.map_requests.map_obstacle()),
             idle_reference: self.turns.idle_reference(),
             waits_for: self.catch_up.catch_up_problem().map(|(instance, _)| instance),
+            ownership: self.ownership.findings(),
             succession: self.take_over.succession(),
             rebalancer: rebalancer.is_running().then(|| RebalancerCondition {
                 is_paused: !self.mover.is_enabled(),

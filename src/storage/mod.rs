@@ -15,14 +15,17 @@ pub mod context;
 pub mod election;
 pub mod host;
 pub mod journal;
+pub mod ownership;
 pub mod reads;
 pub mod rebalancer;
 pub mod receipts;
 pub mod records;
 pub mod recovery;
+pub mod repair;
 pub mod replication;
 pub mod role;
 pub mod serve;
+pub mod snapshot;
 pub mod stop;
 pub mod switchover;
 pub mod take_over;
@@ -44,6 +47,7 @@ use crate::storage::context::service::Service;
 use crate::storage::election::QuickElection;
 use crate::storage::host::Host;
 use crate::storage::journal::Journal;
+use crate::storage::ownership::Ownership;
 use crate::storage::reads::map::MapRequests;
 use crate::storage::reads::session::SessionReads;
 use crate::storage::reads::turns::Turns;
@@ -57,9 +61,11 @@ use crate::storage::records::Records;
 use crate::storage::recovery::Recovery;
 use crate::storage::recovery::ask::Inquiry;
 use crate::storage::recovery::restate::Restater;
+use crate::storage::repair::Repairs;
 use crate::storage::replication::lease::Leases;
 use crate::storage::replication::replicas::Replicas;
 use crate::storage::role::Role;
+use crate::storage::snapshot::Snapshots;
 use crate::storage::stop::Stop;
 use crate::storage::switchover::Switchover;
 use crate::storage::switchover::promotion::Promotion;
@@ -85,6 +91,9 @@ pub struct Storage<H: Host> {
     pub missing: Rc<Missing<H>>,
     pub take_over: Rc<TakeOver<H>>,
     pub catch_up: Rc<CatchUp<H>>,
+    pub ownership: Rc<Ownership<H>>,
+    pub snapshots: Rc<Snapshots<H>>,
+    pub repairs: Rc<Repairs<H>>,
     pub late_writes: Rc<LateWrites<H>>,
     pub recovery: Rc<Recovery<H>>,
     pub restater: Rc<Restater<H>>,
@@ -120,9 +129,12 @@ impl<H: Host> Storage<H> {
         let missing = Missing::new(&context, &role, &records, &replicas);
         let take_over = TakeOver::new(&context, &role, &replicas, &missing);
         let catch_up = CatchUp::new(&context, &role, &records, &replicas, &leases);
+        let ownership = Ownership::new(&context, &role, &records);
+        let snapshots = Snapshots::new(&context, &role, &records);
+        let repairs = Repairs::new(&context, &role, &records, &replicas);
         let journal = Journal::new(host.clone());
         let late_writes = LateWrites::new(host.clone(), &journal);
-        let inquiry = Inquiry::new(&context, &role, &records);
+        let inquiry = Inquiry::new(&context, &role, &records, &ownership);
         let recovery = Recovery::new(&context, &role, &records, &replicas, &inquiry);
         let restater = Restater::new(&context, &role, &records, &replicas);
         let views = Views::new(&context, &role, &records);
@@ -158,6 +170,8 @@ impl<H: Host> Storage<H> {
             &journal,
             &late_writes,
             &turns,
+            &ownership,
+            &snapshots,
         );
         let writers = Writers::new(&context, &role);
         let resignation = Resignation::new(&context, &role, &replicas, &turns);
@@ -171,6 +185,7 @@ impl<H: Host> Storage<H> {
         let loads = LoadReporter::new(&context, &role, &records, &catch_up, &recovery, &mover);
         let rebalancer = Rebalancer::new(&context, &role, &mover);
         let bootstrap = Bootstrap::new(&context, &role, &replicas, &catch_up);
+        records.wake_after_changes(&ownership.keeper);
         records.wake_after_changes(&recovery.service);
         records.wake_after_changes(&collector.service);
         let storage = Rc::new(Self {
@@ -183,6 +198,9 @@ impl<H: Host> Storage<H> {
             missing,
             take_over,
             catch_up,
+            ownership,
+            snapshots,
+            repairs,
             late_writes,
             recovery,
             restater,
@@ -215,6 +233,10 @@ impl<H: Host> Storage<H> {
     pub fn open(&self) {
         if !self.context.is_open() {
             self.context.open();
+            self.ownership.start();
+            if self.ownership.findings().is_marked {
+                self.late_writes.note_restore();
+            }
             self.take_over.start_take_over();
         }
     }
@@ -229,6 +251,7 @@ impl<H: Host> Storage<H> {
             let survivors = &self.replicas.survivors;
             survivors.set_ours(survivors.are_ours() && new.keys().all(|id| old.contains_key(id)));
         }
+        self.ownership.follow_config();
         self.mover.start_afresh();
         self.rebalancer.void_plan();
         self.context.unblocked.announce();
@@ -255,6 +278,7 @@ impl<H: Host> Storage<H> {
         self.missing.count_late_changes();
         let (is_open, role) = (self.context.is_open(), &self.role);
         let is_master = is_open && role.is_master() && !role.is_taking_over();
+        self.ownership.run();
         self.catch_up.run_if(is_master && !role.is_caught_up());
         self.recovery.run_if(is_master);
         self.collector.run_if(is_master);
@@ -278,6 +302,8 @@ impl<H: Host> Storage<H> {
         self.sizes.note_change(id, is);
         self.views.note_change(id, old, new);
         self.collector.note_change(id);
+        self.ownership.note_change(id);
+        self.snapshots.note_change(was, is);
         self.late_writes.note_change(id, was, is);
         if is_replicated {
             self.restater.note_foreign_change();
@@ -291,13 +317,16 @@ impl<H: Host> Storage<H> {
     pub fn end_session(&self, session: Session) {
         self.intakes.end(Some(session));
         self.turns.end_session(session);
+        self.snapshots.end_session(session);
+        self.repairs.end_session(session);
         self.replicas.survivors.end_session(session, self.host.now());
         self.writers.forget_writer(session);
     }
 
-    fn services(&self) -> [&Service; 5] {
+    fn services(&self) -> [&Service; 6] {
         let Self { catch_up, recovery, collector, mover, rebalancer, .. } = self;
         [
+            &self.ownership.service,
             &catch_up.service,
             &recovery.service,
             &collector.service,

@@ -157,7 +157,29 @@ serve! { storage, session;
         Ok(storage.promotion.close_offer(number).await)
     }
     ListBuckets { needs_master } => {
+        storage.ownership.await_opening().await?;
         storage.views.list(needs_master).await
+    }
+    CompareAgain { rival } => {
+        done(storage.ownership.compare_again(&rival))
+    }
+    HoldMoves {} => {
+        storage.snapshots.hold_moves(session).await
+    }
+    TakeSnapshot { keep } => {
+        storage.snapshots.take(keep).await
+    }
+    RepairSetAside { id, expected } => {
+        done(storage.repairs.set_aside(session, id, expected).await)
+    }
+    RepairRead {} => {
+        storage.repairs.read(session).await
+    }
+    RepairErase {} => {
+        storage.repairs.erase(session).await
+    }
+    RepairKeep { id, expected, generation } => {
+        done(storage.repairs.keep(id, expected, generation).await)
     }
     WriterReport { number, is_done } => {
         Ok(storage.writers.note_writer(session, number, is_done))

@@ -26,6 +26,7 @@ impl Process {
         let allows = |record: Option<&Record>| record.is_some_and(|record| rule(record.status));
         let database = self.world.database(self.id);
         allows(database.tables.records.get(&id))
+            && !self.withholds_all.get()
             && !self.withheld.borrow().contains(&id)
             && database.replaced().all(|(other, old)| other != id || allows(old))
     }
@@ -104,6 +105,7 @@ impl Process {
 
     /// It holds its reference while it runs, and may outlive a loss of the role.
     pub async fn write(&self, bucket: BucketId, call: u32) -> Result {
+        self.storage().ownership.await_opening().await?;
         self.storage().role.await_take_over().await;
         let (world, _reference) = (&self.world, self.refer(bucket, true)?);
         let other = world.below(self.edition().config.bucket_count as usize) as BucketId + 1;

@@ -1,6 +1,8 @@
 //! `Host` on the simulated Tarantool, as lua/vshard/storage/host has it on the real one. Other
 //! tasks run, and faults strike, in the `async` methods and nowhere else.
 
+use std::time::Duration;
+
 use vshard::bucket::BucketId;
 use vshard::bucket::state::{Record, References, Status};
 use vshard::config::{InstanceId, ReplicasetId};
@@ -8,12 +10,12 @@ use vshard::protocol::error::Result;
 use vshard::protocol::network::Task;
 use vshard::protocol::time::Instant;
 use vshard::protocol::vclock::Vclock;
-use vshard::protocol::wire::{Found, Index, Rows};
+use vshard::protocol::wire::{Found, Index, Rows, SnapshotFiles};
 use vshard::rebalancer::size::{Memory, Size};
 use vshard::storage::host::{
-    Candidacy, Change, Chunk, Election, Key, LateRows, Logged, Loss, RecordStore, Replication,
-    RoleControl, RoleState, RowReader, RowWriter, Scales, Space, StoredPlan, Stream, Tasks,
-    Weighing, WriteLog,
+    Candidacy, Change, Checkpoints, Chunk, Election, Key, LateRows, Logged, Loss, RecordStore,
+    Replication, RestoreMark, RoleControl, RoleState, RowReader, RowWriter, Scales, Space,
+    StoredPlan, Stream, Tasks, Weighing, WriteLog,
 };
 
 use crate::database::{Author, Clock};
@@ -307,8 +309,26 @@ impl RoleControl for Process {
     }
 }
 
+impl Checkpoints for Process {
+    async fn take_checkpoint(&self, _: Duration) -> Result<SnapshotFiles> {
+        Err(failure("there are no files"))
+    }
+}
+
+impl RestoreMark for Process {
+    fn has_restore_mark(&self) -> bool {
+        self.world.machines[self.id].has_restore_mark.get()
+    }
+
+    async fn remove_restore_mark(&self) -> Result {
+        self.world.machines[self.id].has_restore_mark.set(false);
+        self.deliver(()).await
+    }
+}
+
 impl RecordStore for Process {
-    fn withhold(&self, ids: &[BucketId]) {
+    fn withhold(&self, ids: &[BucketId], is_all: bool) {
+        self.withholds_all.set(is_all);
         self.withheld.replace(ids.to_vec());
     }
 

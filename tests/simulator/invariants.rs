@@ -47,6 +47,10 @@ pub enum Invariant {
     StopsInTime,
     /// A repeat is answered only from a receipt that is committed.
     ConfirmedReceipts,
+    /// A restored replicaset neither serves nor moves its copy of a bucket that has left it.
+    NoStaleCopy,
+    /// After a restore, a bucket that takes writes has all its rows.
+    NoPartialBucket,
     NoPanic,
     NoBusyLoop,
     /// The rest hold once faults stop. The owner has every row as it was last written and no

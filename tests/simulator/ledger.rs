@@ -44,6 +44,8 @@ impl Fact {
 pub struct Ledger {
     /// For each bucket, the instances on which it is writable.
     pub owners: Vec<Vec<HostId>>,
+    /// Between a restore and its repair, a bucket may have several.
+    pub is_restoring: bool,
     /// By key.
     pub facts: Vec<Fact>,
     /// For each call, whether it has been committed.
@@ -139,9 +141,10 @@ impl World {
     }
 
     pub fn note_status(&self, host: HostId, bucket: u32, status: Option<Status>) {
+        let is_restoring = self.ledger.borrow().is_restoring;
         let owners = &mut self.ledger.borrow_mut().owners[bucket as usize];
         owners.retain(|owner| *owner != host);
-        if status.is_some_and(Status::is_writable) {
+        if status.is_some_and(Status::is_writable) && !is_restoring {
             owners.push(host);
             if let Some(other) = owners.iter().find(|owner| **owner / SEATS != host / SEATS) {
                 let text = format!("bucket {bucket} is writable on hosts {other} and {host}");

@@ -24,6 +24,7 @@ mod operator;
 mod process;
 mod receipts;
 mod replication;
+mod restores;
 mod router;
 mod rows;
 mod scale;
@@ -138,6 +139,11 @@ fn every_seed_keeps_every_invariant() {
 #[test]
 fn every_coincidence_keeps_every_invariant() {
     check_seeds(coincidences::run, &coincidences::STAGED);
+}
+
+#[test]
+fn every_restore_keeps_every_invariant() {
+    check_seeds(restores::run, &restores::DEEDS);
 }
 
 #[test]

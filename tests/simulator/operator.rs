@@ -25,7 +25,7 @@ impl World {
         for (id, count) in initial_counts(&edition.config) {
             let r = number(id.as_str());
             for bucket in buckets.by_ref().take(count as usize) {
-                let record = Record { status: Status::Active, destination: None, generation: 0 };
+                let record = Record::new(Status::Active, 0);
                 let mut statements = vec![Statement::InsertRecord(bucket, record)];
                 for _ in 0..most_rows.min(1 + self.below(most_rows + 1)) {
                     let mut ledger = self.ledger.borrow_mut();

@@ -41,6 +41,7 @@ pub struct Memory {
     pub role_state: Cell<RoleState>,
     pub fenced: RefCell<Vec<BucketId>>,
     pub withheld: RefCell<Vec<BucketId>>,
+    pub withholds_all: Cell<bool>,
     pub references: RefCell<BTreeMap<BucketId, References>>,
     /// A vclock in the replicaset has grown.
     pub progress: Signal,
@@ -80,6 +81,7 @@ impl World {
             role_state: Cell::default(),
             fenced: RefCell::default(),
             withheld: RefCell::default(),
+            withholds_all: Cell::default(),
             references: RefCell::default(),
             progress: Signal::default(),
             is_flushing: Cell::default(),

@@ -71,6 +71,7 @@ impl Process {
     async fn write_once(&self, receipt: Row, terms: Terms) -> Result {
         let (world, storage, Row { key, bucket, version: call, .. }) =
             (&self.world, self.storage(), receipt);
+        storage.ownership.await_opening().await?;
         storage.role.await_take_over().await;
         let _reference = self.refer(bucket, true)?;
         let epoch = storage.role.epoch();

@@ -32,6 +32,7 @@ pub fn failure_of(error: &Error) -> Failure {
         Code::OutcomeUnknown => Failure::Lost,
         Code::ReplicaIsBehind => Failure::Behind,
         Code::NonMaster => Failure::NotMaster,
+        Code::StorageIsDisabled => Failure::Unavailable,
         Code::WrongBucket | Code::TransferIsInProgress => Failure::WrongBucket,
         _ => Failure::Other,
     }

@@ -62,7 +62,7 @@ impl Statement {
     }
 }
 
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Tables {
     pub records: BTreeMap<BucketId, Record>,
     counts: [u32; Status::ALL.len()],

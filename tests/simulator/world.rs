@@ -91,6 +91,7 @@ pub struct Machine {
     /// The option of `box.cfg`. With elections, only a leader is writable besides.
     pub is_read_only: Cell<bool>,
     pub is_leader: Cell<bool>,
+    pub has_restore_mark: Cell<bool>,
     pub process: RefCell<Option<Process>>,
     pub storage: RefCell<Option<Rc<Storage>>>,
     pub isolated_until: Cell<Time>,
@@ -148,6 +149,7 @@ impl World {
             database: RefCell::default(),
             is_read_only: Cell::default(),
             is_leader: Cell::default(),
+            has_restore_mark: Cell::default(),
             process: RefCell::default(),
             storage: RefCell::default(),
             isolated_until: Cell::default(),

@@ -60,6 +60,7 @@ local FAILURE_BY_REFUSAL = {
     TRANSFER_IS_IN_PROGRESS = 'wrong_bucket',
     REPLICA_IS_BEHIND = 'behind',
     OUTCOME_UNKNOWN = 'lost',
+    STORAGE_IS_DISABLED = 'unavailable',
 }
 
 -- Tuples and msgpack objects serve as arrays too.
@@ -113,8 +114,7 @@ end
 ---@param err any
 ---@return string
 function call.failure_of(err)
-    local name = errors.name_of(err)
-    return FAILURE_BY_REFUSAL[name] or name == 'STORAGE_IS_DISABLED' and 'unavailable' or 'other'
+    return FAILURE_BY_REFUSAL[errors.name_of(err)] or 'other'
 end
 
 ---The timeout of a call whose options suit a fast path, or nil.

@@ -16,13 +16,13 @@ use crate::protocol::network::{Level, Network, Task};
 use crate::protocol::time::{Instant, seconds};
 use crate::protocol::vclock::Vclock;
 use crate::protocol::wait::{Wait, clean_up};
-use crate::protocol::wire::{Found, Index, Rows};
+use crate::protocol::wire::{Found, Index, Rows, SnapshotFiles};
 use crate::rebalancer::size::{Memory, Size};
 use crate::schema::Schema;
 use crate::storage::host::{
-    Candidacy, Change, Chunk, Election, Expiry, Key, LateRows, Logged, Loss, Receipt, ReceiptStore,
-    RecordStore, Replication, RoleControl, RoleState, RowReader, RowWriter, Scales, Space,
-    StoredPlan, Stream, Tasks, Weighing, WriteLog,
+    Candidacy, Change, Checkpoints, Chunk, Election, Expiry, Key, LateRows, Logged, Loss, Receipt,
+    ReceiptStore, RecordStore, Replication, RestoreMark, RoleControl, RoleState, RowReader,
+    RowWriter, Scales, Space, StoredPlan, Stream, Tasks, Weighing, WriteLog,
 };
 
 /// Tarantool announces no progress of replication, so it is polled.
@@ -299,9 +299,25 @@ impl RoleControl for LuaHost {
     }
 }
 
+impl Checkpoints for LuaHost {
+    async fn take_checkpoint(&self, keep: Duration) -> Result<SnapshotFiles> {
+        self.0.read(self.0.effect("take_checkpoint", keep.as_secs_f64()).await?)
+    }
+}
+
+impl RestoreMark for LuaHost {
+    fn has_restore_mark(&self) -> bool {
+        self.0.call("has_restore_mark", ())
+    }
+
+    async fn remove_restore_mark(&self) -> Result {
+        self.0.effect("remove_restore_mark", ()).await.map(drop)
+    }
+}
+
 impl RecordStore for LuaHost {
-    fn withhold(&self, ids: &[BucketId]) {
-        self.0.call("withhold", ids.to_vec())
+    fn withhold(&self, ids: &[BucketId], is_all: bool) {
+        self.0.call("withhold", (ids.to_vec(), is_all))
     }
 
     fn fence(&self, ids: &[BucketId]) {

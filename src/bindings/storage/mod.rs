@@ -172,6 +172,7 @@ impl UserData for LuaStorage {
         fallible(methods, "note_change", note_change);
 
         plain(methods, "condition", |s, ()| s.condition());
+        fallible(methods, "digest", |s, ()| s.records.digest());
         plain(methods, "is_busy", |s, id| s.records.is_busy(id));
         plain(methods, "is_rebalancing", |s, ()| s.is_rebalancing());
         plain(methods, "needs", |s, id: String| s.needs(&id.as_str().into()));
@@ -204,6 +205,7 @@ impl UserData for LuaStorage {
             s.role.await_take_over().await;
             Ok(())
         });
+        task(methods, "await_opening", async |s, ()| s.ownership.await_opening().await);
         task(methods, "resign", async |s, Seconds(timeout)| s.resignation.resign(timeout).await);
         task(methods, "await_session", async |s, (position, patience)| {
             s.sessions
@@ -218,7 +220,7 @@ impl UserData for LuaStorage {
         });
         task(methods, "await_hand_over", async |s, id| Ok(s.sender.await_hand_over(id).await));
         task(methods, "set_pin", async |s, (id, is_pinned)| s.set_pin(id, is_pinned).await);
-        task(methods, "force_drop", async |s, id| s.force_drop(id).await);
+        task(methods, "force_drop", async |s, id| s.repairs.force_drop(id).await);
         task(methods, "delete_rows", async |s, (id, force)| s.delete_rows(id, force).await);
         task(methods, "send", async |s, (id, to, options): (_, mlua::LuaString, _)| {
             s.send_by_hand(id, &to.to_string_lossy(), s.host.0.read(options)?).await

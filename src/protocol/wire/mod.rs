@@ -1,6 +1,7 @@
 //! The messages that a storage serves: each one's name, arguments and answer. What it does with
 //! them is in src/storage/serve.rs.
 
+mod backups;
 mod bootstrap;
 mod reads;
 mod rebalancer;
@@ -15,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::bucket::BucketId;
+use crate::bucket::state::Record;
 use crate::config::InstanceId;
 use crate::protocol::error::Result;
 use crate::protocol::time::Seconds;
@@ -22,7 +24,7 @@ use crate::protocol::vclock::Vclock;
 use crate::rebalancer::size::{Memory, SizeReport};
 
 pub use self::{
-    bootstrap::*, reads::*, rebalancer::*, recovery::*, role::*, transfer::*, views::*,
+    backups::*, bootstrap::*, reads::*, rebalancer::*, recovery::*, role::*, transfer::*, views::*,
 };
 
 /// Where a message is sent.
@@ -111,6 +113,8 @@ commands! {
         id: BucketId, from: String, parts: Vec<Part>, options: Option<RecvOptions>
     ) -> bool;
     Function "buckets_count" BucketsCount() -> u32;
+    // Lua answers this one.
+    Function "buckets_discovery" BucketsDiscovery(options: DiscoveryOptions) -> DiscoveryPage;
     Function "rebalancer_apply_routes" ApplyRoutes(routes: Routes) -> bool;
     Function "rebalancer_request_state" RequestState() -> UpstreamLoad;
     Function "sync" Sync(timeout: Duration as Seconds) -> bool;
@@ -154,6 +158,19 @@ commands! {
     Service "switchover_take" SwitchoverTake(number: u64) -> bool;
     Service "switchover_outcome" SwitchoverOutcome(number: u64) -> bool;
     Service "view_list" ListBuckets(needs_master: bool) -> Listing;
+    Service "compare_again" CompareAgain(rival: String) -> bool;
+    Service "snapshot_hold" HoldMoves() -> Option<String>;
+    Service "snapshot_take" TakeSnapshot(keep: Duration as Seconds) -> Snapshot;
+    Service "repair_set_aside" RepairSetAside(id: BucketId, expected: Option<Record>) -> bool;
+    Service "repair_read" RepairRead() -> RowsPage;
+    Service "repair_erase" RepairErase() -> RowsPage;
+    Service "repair_keep" RepairKeep(
+        id: BucketId, expected: Option<Record>, generation: u64
+    ) -> bool;
+    // Lua answers this one.
+    Service "load_rows" LoadRows(
+        id: BucketId, space: String, rows: Rows, replaces: bool
+    ) -> Loaded;
     Service "writer_report" WriterReport(number: u64, is_done: bool) -> bool;
     Service "transfer_reserve" TransferReserve(key: u64, offer: TransferOffer) -> Acceptance;
     Service "transfer_touch" TransferTouch(key: u64) -> bool;

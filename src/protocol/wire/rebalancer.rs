@@ -37,6 +37,8 @@ pub struct LoadReport {
     /// Those that it serves, the pinned ones included.
     pub buckets: u32,
     pub pinned: u32,
+    /// That of `crate::bucket`, over those that it serves. Earlier releases give none.
+    pub digest: Option<u32>,
     /// Its buckets are moving, or something stops them.
     pub is_busy: bool,
     /// It is busy with something that does not end, and its count will not change meanwhile.

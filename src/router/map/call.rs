@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use super::references::{Answer, PendingAnswer, References, Target};
 use super::remedy::{Remedy, Setback, Situation, remedy};
 use super::sharing::{SHARING_TIME, Sharing, Start};
-use crate::bucket::{BucketId, digest_of_all};
+use crate::bucket::{BucketId, may_be_all};
 use crate::config::{InstanceId, ReplicasetId};
 use crate::protocol::error::{Code, Error};
 use crate::protocol::network::{Link, Network};
@@ -203,7 +203,7 @@ impl<C: Cluster> Call<'_, C> {
         let ask = |index| self.ask(references, index, false, would_share);
         let mut pending = (0..references.targets.len()).map(ask).collect::<Vec<_>>().into_iter();
         let (mut counts, mut is_placed, mut is_shared) = (Vec::new(), true, would_share);
-        let mut digests = Some(0_u32);
+        let mut digests = Vec::new();
         for (index, target) in references.targets.iter().enumerate() {
             let mut asked = (pending.next())
                 .unwrap_or_else(|| self.ask(references, index, !target.peer.is_replica, false));
@@ -215,7 +215,7 @@ impl<C: Cluster> Call<'_, C> {
                             Census::Count(count) => (count, None),
                             Census::Digested { count, digest } => (count, Some(digest)),
                         };
-                        digests = digests.zip(digest).map(|(sum, one)| sum.wrapping_add(one));
+                        digests.push(digest);
                         is_shared &= has_agreed;
                         break counts.push(count);
                     }
@@ -242,16 +242,17 @@ impl<C: Cluster> Call<'_, C> {
             return Err(Stop::StartOver);
         } else if self.request.buckets.is_none() && missing != 0 {
             references.release_from(0);
-            return Err(self.judge_counts(&references.targets, counts, missing).await);
+            let error = Error::UnknownBuckets { not_discovered_cnt: missing };
+            return Err(self.judge_counts(&references.targets, counts, error).await);
         } else if self.request.buckets.is_none()
-            && digests.is_some_and(|sum| sum != digest_of_all(self.cluster.bucket_count()))
+            && !may_be_all(digests, self.cluster.bucket_count())
         {
-            // Replicasets have swapped buckets behind the back of a replica that has no lease.
-            let error =
-                Error::plain("the instances show some buckets twice, and others not at all");
-            self.cause = Some(MapError { error, replicaset: None });
-            self.use_masters();
-            return Err(Stop::StartOver);
+            // A replicaset was restored, or two have swapped buckets unknown to one of these.
+            references.release_from(0);
+            let error = Error::plain(
+                "the instances show some buckets twice, and others not at all: run `vshard doctor`",
+            );
+            return Err(self.judge_counts(&references.targets, counts, error).await);
         }
         references.is_shared.set(is_shared);
         Ok(())
@@ -268,7 +269,7 @@ impl<C: Cluster> Call<'_, C> {
         let (now, Request { mode, deadline, .. }) = (self.cluster.network().now(), self.request);
         let timeout = *deadline - now + if would_share { SHARING_TIME } else { Duration::ZERO };
         let is_read = !mode.is_write;
-        let options = ReferenceOptions { may_wait, is_read, would_share, wants_digest: is_read };
+        let options = ReferenceOptions { may_wait, is_read, would_share, wants_digest: true };
         let is_replica = references.targets[index].peer.is_replica;
         let until =
             if is_replica { now + (*deadline - now).mul_f64(REPLICA_SHARE) } else { *deadline };
@@ -330,10 +331,9 @@ impl<C: Cluster> Call<'_, C> {
         &mut self,
         targets: &[Target<LinkOf<C>>],
         counts: Vec<u32>,
-        missing: i64,
+        error: Error,
     ) -> Stop {
         let (network, deadline) = (self.cluster.network(), self.request.deadline);
-        let error = Error::UnknownBuckets { not_discovered_cnt: missing };
         let earlier = self.wrong_counts.take();
         self.cause = Some(MapError { error: error.clone(), replicaset: None });
         self.use_masters();

@@ -27,7 +27,7 @@ const COMMIT_TIME: Duration = seconds(5.0);
 
 /// Upstream's replicas accept a new record only as `receiving`.
 fn creation(first: BucketId, count: u32) -> Vec<Change> {
-    let record = Record { status: Status::Active, destination: None, generation: 0 };
+    let record = Record::new(Status::Active, 0);
     let create = |id| [admission(id, None, 0), Change::Replace { id, record: record.clone() }];
     (first..first.saturating_add(count)).flat_map(create).collect()
 }

@@ -58,7 +58,8 @@ pub struct LateWrites<H: RecordStore + RowWriter + Scales + WriteLog> {
     host: H,
     journal: Rc<Journal<H>>,
     watches: RefCell<Vec<Rc<RefCell<Watch<H>>>>>,
-    /// Garbage of transfers to here that were given up. It never was this replicaset's.
+    /// Garbage of transfers to here that were given up. It never was this replicaset's. Buckets
+    /// that were leaving in a backup are here too.
     never_owned: RefCell<BTreeSet<BucketId>>,
     /// What the collector has deleted since the last look at the log.
     erased: RefCell<Vec<Chunk>>,
@@ -108,6 +109,14 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
             self.never_owned.borrow_mut().remove(&id);
             self.release(id);
         }
+    }
+
+    /// The data is from a backup. It has no log to show the cuts, and rows that are merely old
+    /// must not be taken for late ones.
+    pub fn note_restore(&self) {
+        let is_leaving = |it| matches!(it, Status::Sending | Status::Sent | Status::Garbage);
+        let ids = self.host.list_by(is_leaving, usize::MAX).unwrap_or_default();
+        self.never_owned.borrow_mut().extend(ids);
     }
 
     /// The bucket has no rows left. One that is added later stays.

@@ -8,6 +8,7 @@
 //! memory. If one of those raises an error all the same, that is a bug in the host, and it ends the
 //! task that called it.
 
+mod backups;
 mod log;
 mod receipts;
 mod records;
@@ -16,15 +17,34 @@ mod role;
 mod rows;
 mod tasks;
 
-pub use self::{log::*, receipts::*, records::*, replication::*, role::*, rows::*, tasks::*};
+pub use self::{
+    backups::*, log::*, receipts::*, records::*, replication::*, role::*, rows::*, tasks::*,
+};
 
 /// All of them.
 pub trait Host:
-    ReceiptStore + RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog
+    Checkpoints
+    + ReceiptStore
+    + RestoreMark
+    + RecordStore
+    + RoleControl
+    + Replication
+    + RowWriter
+    + Scales
+    + WriteLog
 {
 }
 
-impl<H: ReceiptStore + RecordStore + RoleControl + Replication + RowWriter + Scales + WriteLog> Host
-    for H
+impl<
+    H: Checkpoints
+        + ReceiptStore
+        + RestoreMark
+        + RecordStore
+        + RoleControl
+        + Replication
+        + RowWriter
+        + Scales
+        + WriteLog,
+> Host for H
 {
 }

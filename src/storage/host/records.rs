@@ -58,8 +58,8 @@ pub trait RecordStore: Tasks {
     async fn commit(&self, changes: Vec<Change>) -> Result;
     /// Creates `_bucket` and the stored functions, unless they are there.
     async fn ensure_schema(&self) -> Result;
-    /// These buckets, and no others, take no calls whatever their records say.
-    fn withhold(&self, ids: &[BucketId]);
+    /// These buckets take no calls, whatever their records say. With `is_all`, nor do the others.
+    fn withhold(&self, ids: &[BucketId], is_all: bool);
     /// The rows of these buckets, and of no others, refuse the writes of clients and of code that
     /// holds a reference.
     fn fence(&self, ids: &[BucketId]);

@@ -112,7 +112,8 @@ impl<H: Host> MapRequests<H> {
         check_role()?;
         let obstacle = || {
             let problem = self.recovery.service.problem().or(self.collector.service.problem());
-            problem.or_else(|| self.map_obstacle())
+            let withheld = self.records.any_refusal().map(|it| self.host.describe(&it));
+            withheld.or(problem).or_else(|| self.map_obstacle())
         };
         let may_wait = options.is_none_or(|options| options.may_wait);
         let share = if obstacle().is_some() { PATIENCE_WHEN_STUCK } else { 1.0 };
@@ -135,7 +136,9 @@ impl<H: Host> MapRequests<H> {
         for &id in ids {
             let record = self.host.record(id)?;
             let status = record.as_ref().map(|record| record.status);
-            if matches!(status, None | Some(Status::Sent | Status::Garbage)) {
+            if let Some(Error::WrongBucket { destination, .. }) = self.records.own_refusal(id) {
+                departed.push(Departed { id, dst: destination, status: None });
+            } else if matches!(status, None | Some(Status::Sent | Status::Garbage)) {
                 let last = record.or_else(|| self.records.deleted(id));
                 departed.push(Departed { id, dst: last.and_then(|last| last.destination), status });
             }

@@ -139,6 +139,7 @@ impl<H: RecordStore + Replication + RoleControl> SessionReads<H> {
         self.check_waited_for()?;
         self.await_session(position, patience).await?;
         self.check_lease(patience).await?;
+        self.records.check_not_withheld(id)?;
         match self.records.status(id)? {
             Some(status) if status.is_writable() && !self.host.is_pending(Some(id)) => Ok(()),
             // Its own transfer has locked the bucket, and has yet to tell the destination.

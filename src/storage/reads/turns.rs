@@ -161,7 +161,7 @@ impl<H: Host> Turns<H> {
         let known = self.settled.get().filter(|(at, _)| *at == version);
         let look = || -> Result<_> {
             let is_astir = self.host.is_pending(None)
-                || self.records.withholds_any()
+                || self.records.any_refusal().is_some()
                 || self.records.has_any(|s| s.is_moving() || s == Status::Sent)?;
             (!is_astir).then(|| self.host.count(Some(Status::Garbage))).transpose()
         };

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
+use crate::bucket::may_be_all;
 use crate::config::{Config, ReplicasetId};
 use crate::protocol::error::{Code, Error, Origin, Result};
 use crate::protocol::network::{Kind, Link};
@@ -72,7 +73,7 @@ pub struct Rebalancer<H: Host> {
     is_levelling: Cell<bool>,
     /// How many buckets the last plan was to move.
     misplaced: Cell<Option<u32>>,
-    /// The last total of buckets, if it was not `bucket_count`.
+    /// The last total of buckets, if they were not each there once.
     odd_total: Cell<Option<u64>>,
 }
 
@@ -198,13 +199,16 @@ impl<H: Host> Rebalancer<H> {
             return Next { pause: blocker.is_none().then_some(Duration::ZERO), problem: blocker };
         }
         let total = reports.values().map(|report| u64::from(report.buckets)).sum();
-        if total != u64::from(config.bucket_count) {
+        let count = config.bucket_count;
+        if total != u64::from(count) || !may_be_all(reports.values().map(|it| it.digest), count) {
             // Loads are not read at one instant, so a bucket may have been counted twice or missed.
             let is_certain = self.odd_total.replace(Some(total)) == Some(total) && total > 0;
-            let count = config.bucket_count;
-            let text = format!(
-                "the replicasets in the config hold {total} buckets, but bucket_count is {count}"
-            );
+            let text = match total == u64::from(count) {
+                true => "some buckets are doubled and others lost: run `vshard doctor`".to_owned(),
+                false => format!(
+                    "the replicasets in the config hold {total} buckets, but bucket_count is {count}"
+                ),
+            };
             return Next::retry(
                 busy().find_map(|r| r.blocker.clone()).or(is_certain.then_some(text)),
             );

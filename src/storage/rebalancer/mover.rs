@@ -38,6 +38,8 @@ const LONGEST_BACKOFF: Duration = seconds(10.0);
 const MOST_FAILURES: u32 = 5;
 /// A failure is still reported for this long after its route has gone.
 const FAILURE_MEMORY: Duration = seconds(15.0);
+/// While a snapshot holds the moves, its end is looked for this often.
+const HOLD_PAUSE: Duration = seconds(0.1);
 /// How many buckets, beyond those that have failed, a batch is chosen from.
 const CANDIDATES: usize = 100;
 
@@ -365,6 +367,9 @@ impl<H: Host> Mover<H> {
     async fn mover_step(&self) -> Next {
         let now = self.host.now();
         if let Some((destination, left, due_at)) = self.next_route(now) {
+            // Waiting here, it still drops its routes at a new config.
+            let due_at =
+                if self.sender.snapshots.holds_moves() { now + HOLD_PAUSE } else { due_at };
             if due_at > now {
                 return Next { pause: Some(due_at - now), problem: self.sender_blocker() };
             }

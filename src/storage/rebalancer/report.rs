@@ -81,6 +81,7 @@ impl<H: Host> LoadReporter<H> {
         Ok(LoadReport {
             buckets: self.records.served()?,
             pinned: self.host.count(Some(Status::Pinned))?,
+            digest: Some(self.records.digest()?),
             is_busy: is_busy() || !is_enabled,
             is_stuck: is_enabled && self.role.is_caught_up() && blocker.is_some(),
             blocker,

@@ -1,6 +1,7 @@
 //! `_bucket` as the protocols use it: who is working on which bucket, what changes, and why a
 //! bucket refuses a call.
 
+mod digest;
 pub mod fence;
 
 use std::cell::{Cell, RefCell};
@@ -8,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
+use self::digest::Digest;
 use crate::bucket::BucketId;
 use crate::bucket::state::{Record, References, Status, check_change};
 use crate::config::ReplicasetId;
@@ -26,6 +28,14 @@ const MEMORY_TIME: Duration = seconds(60.0);
 /// Recovery leaves a bucket alone for this long after a chunk, since the next is on its way.
 const NEXT_CHUNK_TIME: Duration = seconds(1.0);
 
+/// The parts that keep buckets from taking calls, whatever their records say.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Withholder {
+    TakeOver,
+    Comparison,
+    Repair,
+}
+
 pub struct Records<H: RecordStore + Replication + RoleControl> {
     host: H,
     this: This<Self>,
@@ -39,8 +49,8 @@ pub struct Records<H: RecordStore + Replication + RoleControl> {
     pub version: Cell<u64>,
     /// Grows with each step of a transfer that arrives by replication.
     pub foreign_moves: Cell<u64>,
-    /// A version, and what `digest` was then.
-    digest: Cell<Option<(u64, u32)>>,
+    /// It is kept from its first use on, with the version for which it is right.
+    digest: RefCell<Option<(u64, Digest)>>,
     /// The protocols' transactions that have not ended.
     writes: Cell<u32>,
     /// Buckets whose present record a transfer of this epoch wrote, with the replicaset as it is.
@@ -48,7 +58,9 @@ pub struct Records<H: RecordStore + Replication + RoleControl> {
     /// When the last chunk of each bucket that arrives from upstream's storage was stored.
     heard_at: RefCell<BTreeMap<BucketId, Instant>>,
     /// Buckets that have left although their records do not say so yet, with their refusals.
-    withheld: RefCell<BTreeMap<BucketId, Error>>,
+    withheld: RefCell<BTreeMap<(BucketId, Withholder), Error>>,
+    /// The refusal of all other buckets, while the instance serves none.
+    closed: RefCell<Option<Error>>,
     /// Buckets whose rows take no write from a call that holds them.
     pub(super) fenced: RefCell<BTreeSet<BucketId>>,
     /// The services that look at the records again after each change.
@@ -67,11 +79,12 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
             rotated_at: Cell::default(),
             version: Cell::default(),
             foreign_moves: Cell::default(),
-            digest: Cell::default(),
+            digest: RefCell::default(),
             writes: Cell::default(),
             own: RefCell::default(),
             heard_at: RefCell::default(),
             withheld: RefCell::default(),
+            closed: RefCell::default(),
             fenced: RefCell::default(),
             watchers: RefCell::default(),
         })
@@ -107,6 +120,7 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         if is_replicated && !(is_writable(old) && is_writable(new)) {
             self.foreign_moves.update(|moves| moves + 1);
         }
+        self.digest.borrow_mut().iter_mut().for_each(|(_, it)| it.note_statement(id, old));
         self.fence(id, new.map(|record| record.status));
         self.set_own(&[id], false);
         // A record that names no peer was dropped by force: its generation is no transfer's.
@@ -346,12 +360,19 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
 
     /// That of the buckets which `served` counts.
     pub fn digest(&self) -> Result<u32> {
-        if let Some((_, digest)) = self.digest.get().filter(|(at, _)| *at == self.version.get()) {
-            return Ok(digest);
+        let mut kept = self.digest.take();
+        if let Some((_, digest)) = kept.as_mut().filter(|(at, _)| *at != self.version.get()) {
+            digest.update(&self.host)?;
+            // The host does not tell of a truncation.
+            if digest.count != self.served()? {
+                kept = None;
+            }
         }
-        let digest = crate::bucket::digest(self.host.list_by(Status::is_readable, usize::MAX)?);
-        self.digest.set(Some((self.version.get(), digest)));
-        Ok(digest)
+        let may_keep = kept.is_some() || !self.host.is_pending(None);
+        let digest = kept.map_or_else(|| Digest::read(&self.host), |(_, digest)| Ok(digest))?;
+        let value = digest.value;
+        self.digest.replace(may_keep.then(|| (self.version.get(), digest)));
+        Ok(value)
     }
 
     /// After a change of the role or of the replicaset's instances, no record counts as own.
@@ -374,29 +395,61 @@ impl<H: RecordStore + Replication + RoleControl> Records<H> {
         self.watchers.borrow_mut().push(service.clone());
     }
 
-    /// These buckets, and no others, refuse every call with their error.
-    pub fn withhold(&self, refusals: BTreeMap<BucketId, Error>) {
-        let ids: Vec<_> = refusals.keys().copied().collect();
-        self.withheld.replace(refusals);
-        self.host.withhold(&ids);
+    fn publish_withheld(&self) {
+        let ids: Vec<_> = self.withheld.borrow().keys().map(|(id, _)| *id).collect();
+        self.host.withhold(&ids, self.check_open().is_err());
         self.note_buckets(false);
     }
 
+    /// For that part's sake these buckets, and no others, refuse every call with their error.
+    pub fn withhold(&self, by: Withholder, refusals: BTreeMap<BucketId, Error>) {
+        let mut withheld = self.withheld.borrow_mut();
+        let is_same =
+            withheld.keys().filter(|key| key.1 == by).map(|key| &key.0).eq(refusals.keys());
+        withheld.retain(|key, _| key.1 != by);
+        withheld.extend(refusals.into_iter().map(|(id, refusal)| ((id, by), refusal)));
+        drop(withheld);
+        if !is_same {
+            self.publish_withheld();
+        }
+    }
+
+    /// Every bucket refuses every call, for as long as there is a refusal.
+    pub fn withhold_all(&self, refusal: Option<Error>) {
+        let is_closed = refusal.is_some();
+        if self.closed.replace(refusal).is_some() != is_closed {
+            self.publish_withheld();
+        }
+    }
+
+    pub fn check_open(&self) -> Result {
+        self.closed.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// The refusal of a bucket that is withheld for a reason of its own.
+    pub fn own_refusal(&self, id: BucketId) -> Option<Error> {
+        let withheld = self.withheld.borrow();
+        let first = withheld.range((id, Withholder::TakeOver)..).next();
+        first.filter(|(key, _)| key.0 == id).map(|(_, refusal)| refusal.clone())
+    }
+
     pub fn is_withheld(&self, id: BucketId) -> bool {
-        self.withheld.borrow().contains_key(&id)
+        self.check_not_withheld(id).is_err()
     }
 
-    pub fn withholds_any(&self) -> bool {
-        !self.withheld.borrow().is_empty()
+    /// The refusal of some withheld bucket, if there is one.
+    pub fn any_refusal(&self) -> Option<Error> {
+        self.check_open().err().or_else(|| self.withheld.borrow().values().next().cloned())
     }
 
-    fn check_not_withheld(&self, id: BucketId) -> Result {
-        self.withheld.borrow().get(&id).cloned().map_or(Ok(()), Err)
+    pub fn check_not_withheld(&self, id: BucketId) -> Result {
+        self.own_refusal(id).map_or_else(|| self.check_open(), Err)
     }
 }
 
 /// Records a bucket that is about to arrive.
 pub fn admission(id: BucketId, source: Option<&ReplicasetId>, generation: u64) -> Change {
-    let record = Record { status: Status::Receiving, destination: source.cloned(), generation };
+    let record =
+        Record { destination: source.cloned(), ..Record::new(Status::Receiving, generation) };
     Change::Insert { id, record }
 }

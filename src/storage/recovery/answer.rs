@@ -8,7 +8,7 @@ use crate::protocol::error::Result;
 use crate::protocol::time::seconds;
 use crate::protocol::wait::Wait;
 use crate::protocol::wire::{Asker, BucketReport, BucketReports, UpstreamStat};
-use crate::storage::host::{RecordStore, Replication, RoleControl};
+use crate::storage::host::{RecordStore, Replication, RestoreMark, RoleControl};
 use crate::storage::recovery::Recovery;
 use crate::storage::replication::survivors::Reach;
 use crate::storage::role::Epoch;
@@ -16,7 +16,7 @@ use crate::storage::role::Epoch;
 /// Replicas that need longer are reported as behind, and the asker comes back.
 const REPLICA_TIME: Duration = seconds(1.0);
 
-impl<H: RecordStore + Replication + RoleControl> Recovery<H> {
+impl<H: RecordStore + Replication + RestoreMark + RoleControl> Recovery<H> {
     /// A transfer that has not locked its bucket has changed nothing yet.
     fn is_in_flux(&self, id: BucketId) -> Result<bool> {
         let is_owned = self.records.status(id)?.is_some_and(Status::is_writable);

@@ -16,7 +16,8 @@ use crate::protocol::time::seconds;
 use crate::protocol::wait::Wait;
 use crate::protocol::wire::{Asker, BucketReport, GetBucketReports, RecoveryBucketStat};
 use crate::storage::context::Context;
-use crate::storage::host::{RecordStore, Replication, RoleControl};
+use crate::storage::host::{RecordStore, Replication, RestoreMark, RoleControl};
+use crate::storage::ownership::Ownership;
 use crate::storage::records::Records;
 use crate::storage::recovery::verdict::{Answer, Evidence, Verdict, judge};
 use crate::storage::role::Role;
@@ -45,20 +46,27 @@ pub struct Decision {
 type Questions = BTreeMap<ReplicasetId, Vec<usize>>;
 
 /// Finds out from the other masters what has become of buckets.
-pub struct Inquiry<H: RecordStore + Replication + RoleControl> {
+pub struct Inquiry<H: RecordStore + Replication + RestoreMark + RoleControl> {
     host: H,
     context: Rc<Context<H>>,
     role: Rc<Role<H>>,
     records: Rc<Records<H>>,
+    ownership: Rc<Ownership<H>>,
 }
 
-impl<H: RecordStore + Replication + RoleControl> Inquiry<H> {
-    pub fn new(context: &Rc<Context<H>>, role: &Rc<Role<H>>, records: &Rc<Records<H>>) -> Rc<Self> {
+impl<H: RecordStore + Replication + RestoreMark + RoleControl> Inquiry<H> {
+    pub fn new(
+        context: &Rc<Context<H>>,
+        role: &Rc<Role<H>>,
+        records: &Rc<Records<H>>,
+        ownership: &Rc<Ownership<H>>,
+    ) -> Rc<Self> {
         Rc::new(Self {
             host: context.host.clone(),
             context: context.clone(),
             role: role.clone(),
             records: records.clone(),
+            ownership: ownership.clone(),
         })
     }
 
@@ -102,11 +110,7 @@ impl<H: RecordStore + Replication + RoleControl> Inquiry<H> {
             stats.iter().any(Option::is_some) && !self.host.sync_peer(link, SYNC_TIME).await?;
         let reports = stats.into_iter().map(|stat| BucketReport {
             is_busy: stat.as_ref().is_some_and(|stat| stat.is_transfering == Some(true)),
-            record: stat.map(|s| Record {
-                status: s.status,
-                destination: None,
-                generation: s.generation,
-            }),
+            record: stat.map(|stat| Record::new(stat.status, stat.generation)),
             is_unreplicated,
             ..BucketReport::default()
         });
@@ -212,7 +216,8 @@ impl<H: RecordStore + Replication + RoleControl> Inquiry<H> {
             let is_open =
                 |record: &Record| !record.status.is_writable() && !self.records.is_busy(id);
             if let Some(record) = self.host.record(id)?.filter(is_open) {
-                let evidence = Evidence { is_provisional, ..Evidence::default() };
+                let may_be_partial = self.ownership.may_be_partial(id, &record);
+                let evidence = Evidence { is_provisional, may_be_partial, ..Evidence::default() };
                 cases.push(Case { id, record, evidence, verdict: None });
             }
         }

@@ -20,7 +20,7 @@ use crate::protocol::network::Level;
 use crate::protocol::time::{FOREVER, seconds};
 use crate::storage::context::service::{Next, Service};
 use crate::storage::context::{Context, This};
-use crate::storage::host::{RecordStore, Replication, RoleControl};
+use crate::storage::host::{RecordStore, Replication, RestoreMark, RoleControl};
 use crate::storage::records::Records;
 use crate::storage::recovery::ask::Inquiry;
 use crate::storage::replication::replicas::Replicas;
@@ -29,7 +29,7 @@ use crate::storage::role::Role;
 /// A source that falls silent announces nothing.
 const WATCH_PAUSE: Duration = seconds(0.5);
 
-pub struct Recovery<H: RecordStore + Replication + RoleControl> {
+pub struct Recovery<H: RecordStore + Replication + RestoreMark + RoleControl> {
     host: H,
     this: This<Self>,
     context: Rc<Context<H>>,
@@ -42,7 +42,7 @@ pub struct Recovery<H: RecordStore + Replication + RoleControl> {
     pub(super) open: RefCell<BTreeSet<BucketId>>,
 }
 
-impl<H: RecordStore + Replication + RoleControl> Recovery<H> {
+impl<H: RecordStore + Replication + RestoreMark + RoleControl> Recovery<H> {
     pub fn new(
         context: &Rc<Context<H>>,
         role: &Rc<Role<H>>,

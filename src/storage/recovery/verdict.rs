@@ -36,6 +36,8 @@ impl std::ops::Deref for Answer {
 pub struct Evidence {
     /// An instance here may have changed the record unseen.
     pub is_provisional: bool,
+    /// The record is `receiving`, and nothing shows that its copy was sealed.
+    pub may_be_partial: bool,
     /// From the replicaset that the record names.
     pub peer: Option<Answer>,
     /// From all the other replicasets, once for each survey made.
@@ -60,11 +62,13 @@ pub enum Verdict {
 const EMPTY_SURVEYS: usize = 2;
 
 const ORPHANED: &str = "no replicaset has it, so its rows are kept. Add the replicaset that has it \
-    to the config or, to take it back with those rows, call vshard.storage.bucket_force_drop and \
-    then bucket_force_create for it on this master";
+    to the config or, to take it back with those rows, run `vshard doctor --repair`";
 
 const UNDECIDED: &str = "cannot tell how its transfer ended while instances are out of reach. \
     Bring them back, or remove them from the config";
+
+const PARTIAL: &str = "its copy here may lack rows, and no other replicaset serves it. \
+    One of them was restored from a backup: run `vshard doctor --repair`";
 
 impl Answer {
     fn is_waiting_for_replicas(&self) -> bool {
@@ -91,6 +95,17 @@ fn becomes(status: Status) -> Verdict {
 /// `own` is the replicaset that holds `record`. A `sent` bucket is judged too: it becomes
 /// `garbage` only once someone else is known to have the rows.
 pub fn judge(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdict {
+    match weigh(own, record, evidence) {
+        // The source gave the bucket up after a seal that this side has lost. The rows stay, since
+        // they may be all that is left.
+        Verdict::Become { status: Active, .. } if evidence.may_be_partial => {
+            Verdict::Wait { reason: PARTIAL.to_owned() }
+        }
+        verdict => verdict,
+    }
+}
+
+fn weigh(own: &ReplicasetId, record: &Record, evidence: &Evidence) -> Verdict {
     if record.destination.is_some() {
         let Some(peer) = &evidence.peer else { return Verdict::AskPeer };
         if let Some(verdict) = by_peer(own, record, peer, evidence.is_provisional) {
@@ -216,12 +231,11 @@ mod tests {
     use super::*;
 
     fn record(status: Status, generation: u64) -> Record {
-        Record { status, destination: Some("peer".into()), generation }
+        Record { destination: Some("peer".into()), ..Record::new(status, generation) }
     }
 
     fn says(replicaset: &str, record: Option<(Status, u64)>) -> Answer {
-        let record =
-            record.map(|(status, generation)| Record { status, destination: None, generation });
+        let record = record.map(|(status, generation)| Record::new(status, generation));
         let report = BucketReport { record, ..BucketReport::default() };
         Answer { replicaset: replicaset.into(), report, is_unknown: false, knows_more: false }
     }
@@ -238,7 +252,8 @@ mod tests {
         witness: Answer,
     ) -> Option<Status> {
         let surveys = vec![vec![witness]; EMPTY_SURVEYS];
-        let evidence = Evidence { is_provisional, peer: Some(peer), surveys };
+        let evidence =
+            Evidence { is_provisional, may_be_partial: false, peer: Some(peer), surveys };
         match judge(&"own".into(), &record(status, 1), &evidence) {
             Verdict::Become { status, .. } => Some(status),
             Verdict::Wait { .. } => None,

@@ -21,7 +21,7 @@ use crate::protocol::wait::Wait;
 use crate::protocol::wire::{BucketRecords, RECORDS_AT_ONCE};
 use crate::storage::context::Context;
 use crate::storage::host::{RecordStore, Replication, RoleControl};
-use crate::storage::records::Records;
+use crate::storage::records::{Records, Withholder};
 use crate::storage::replication::replicas::Replicas;
 use crate::storage::role::{Epoch, Role};
 
@@ -237,6 +237,6 @@ impl<H: RecordStore + Replication + RoleControl> Missing<H> {
             (id, Error::WrongBucket { bucket_id: id, reason, destination })
         };
         let refusals = self.withheld.borrow().iter().map(refusal).collect();
-        self.records.withhold(refusals);
+        self.records.withhold(Withholder::TakeOver, refusals);
     }
 }

@@ -27,7 +27,7 @@ use crate::storage::journal::mirror::Mirror;
 use crate::storage::journal::{Follower, Journal};
 use crate::storage::reads::turns::Turns;
 use crate::storage::receipts::Receipts;
-use crate::storage::records::{Records, admission};
+use crate::storage::records::Records;
 use crate::storage::replication::replicas::{Pacer, Replicas};
 use crate::storage::role::{Epoch, Role};
 use crate::storage::transfer::capacity::Capacity;
@@ -76,6 +76,11 @@ impl<H: Host> Intake<H> {
     fn end(&self) {
         self.is_over.set(true);
         self.changed.announce();
+    }
+
+    fn record(&self, generation: u64) -> Record {
+        let destination = Some(self.source.clone());
+        Record { destination, ..Record::new(Status::Receiving, generation) }
     }
 
     fn follower(&self) -> Result<&Follower<H>> {
@@ -333,7 +338,10 @@ impl<H: Host> Intakes<H> {
                 });
             }
             intake.advance(IntakeStep::Reserved, IntakeStep::Reserved)?;
-            let admit = |(&id, &generation)| admission(id, Some(&intake.source), generation);
+            let admit = |(&id, &generation)| {
+                let record = Record { is_partial: true, ..intake.record(generation) };
+                Change::Insert { id, record }
+            };
             // From here on, any change of the schema fails the seal.
             self.check_schema(intake)?;
             intake.schema_mark.set(self.host.schema_mark());
@@ -458,13 +466,6 @@ impl<H: Host> Intakes<H> {
     ) -> Result {
         self.work_on(id, async |intake| {
             intake.advance(IntakeStep::Open, IntakeStep::Open)?;
-            if let Some(generation) = terms.generation {
-                self.records.check_untouched(intake.epoch, &intake.buckets)?;
-                let record = Record { status: Status::Receiving, destination: Some(intake.source.clone()), generation };
-                let renew = |&id: &BucketId| Change::Replace { id, record: record.clone() };
-                self.records.change_as_own(intake.epoch, &intake.buckets, intake.buckets.iter().map(renew).collect()).await?;
-            }
-            self.verify(intake, timeout).await?;
             let received = intake.tally.get();
             if sent != received {
                 let reason = format!(
@@ -473,6 +474,15 @@ impl<H: Host> Intakes<H> {
                 );
                 return Err(Error::TransferFailed { reason });
             }
+            // A backup that was taken before this write must not pass for a whole copy.
+            self.records.check_untouched(intake.epoch, &intake.buckets)?;
+            let seal = |&id: &BucketId| {
+                let present = self.host.record(id)?.map_or(0, |record| record.generation);
+                Ok(Change::Replace { id, record: intake.record(terms.generation.unwrap_or(present)) })
+            };
+            let changes = intake.buckets.iter().map(seal).collect::<Result<_>>()?;
+            self.records.change_as_own(intake.epoch, &intake.buckets, changes).await?;
+            self.verify(intake, timeout).await?;
             intake.is_bound.set(terms.is_binding);
             intake.advance(IntakeStep::Open, IntakeStep::Sealed)
         })

@@ -17,11 +17,13 @@ use crate::storage::collector::late::LateWrites;
 use crate::storage::context::{Context, This};
 use crate::storage::host::{Host, Weighing};
 use crate::storage::journal::Journal;
+use crate::storage::ownership::Ownership;
 use crate::storage::reads::turns::Turns;
 use crate::storage::records::Records;
 use crate::storage::replication::lease::Leases;
 use crate::storage::replication::replicas::Replicas;
 use crate::storage::role::Role;
+use crate::storage::snapshot::Snapshots;
 use crate::storage::transfer::Volume;
 use crate::storage::transfer::source::Transfer;
 
@@ -81,6 +83,8 @@ pub struct Sender<H: Host> {
     pub(super) journal: Rc<Journal<H>>,
     pub(super) late_writes: Rc<LateWrites<H>>,
     pub(super) turns: Rc<Turns<H>>,
+    pub(super) ownership: Rc<Ownership<H>>,
+    pub snapshots: Rc<Snapshots<H>>,
     pub(super) under_way: RefCell<Vec<Rc<Transfer>>>,
     pub(super) last_key: Cell<u64>,
     /// Large buckets whose live copy has failed in a way that would repeat, and why.
@@ -103,6 +107,8 @@ impl<H: Host> Sender<H> {
         journal: &Rc<Journal<H>>,
         late_writes: &Rc<LateWrites<H>>,
         turns: &Rc<Turns<H>>,
+        ownership: &Rc<Ownership<H>>,
+        snapshots: &Rc<Snapshots<H>>,
     ) -> Rc<Self> {
         This::make(|this| Self {
             host: context.host.clone(),
@@ -115,6 +121,8 @@ impl<H: Host> Sender<H> {
             journal: journal.clone(),
             late_writes: late_writes.clone(),
             turns: turns.clone(),
+            ownership: ownership.clone(),
+            snapshots: snapshots.clone(),
             under_way: RefCell::default(),
             last_key: Cell::default(),
             must_lock: RefCell::default(),

@@ -119,7 +119,7 @@ impl<H: Host> Sender<H> {
             Some(Status::Pinned) if self.role.is_master() => {
                 Err(Error::BucketIsPinned { bucket_id: id })
             }
-            _ => self.records.check_writable(id),
+            _ => self.records.check_writable(id).and_then(|()| self.ownership.check_sole_owner(id)),
         })
     }
 
@@ -130,6 +130,9 @@ impl<H: Host> Sender<H> {
         options: SendOptions,
         sent: &mut Sent,
     ) -> Result {
+        let deadline = self.host.after(options.timeout);
+        self.ownership.await_answers().await;
+        let _counted = self.snapshots.begin_transfer(deadline).await?;
         let (epoch, place) = (self.role.await_authority().await?, self.context.place());
         self.check_sendable(buckets)?;
         if place.own().lock {
@@ -148,7 +151,7 @@ impl<H: Host> Sender<H> {
             destination,
             epoch,
             options,
-            deadline: self.host.after(options.timeout),
+            deadline,
             copied: Cell::new(Volume::of_buckets(buckets.len())),
             schema_mark: self.host.schema_mark(),
             locked_at: Cell::default(),

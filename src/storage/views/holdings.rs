@@ -69,7 +69,7 @@ impl Holdings {
             Some(new) => {
                 known.cloned().unwrap_or(Record { status: Status::Garbage, ..new.clone() })
             }
-            None => Record { status: Status::Garbage, destination: None, generation: 0 },
+            None => Record::new(Status::Garbage, 0),
         };
         self.records.insert(id, record);
     }

@@ -123,7 +123,9 @@ impl<H: RecordStore + Replication + RoleControl> Views<H> {
     fn take_stock(&self, moment: (u64, Epoch)) -> Stock {
         let (mut listing, mut owned) = (Listing::default(), BucketSet::default());
         let mut unowned = Vec::new();
-        for (&id, Record { status, destination, generation }) in self.holdings.borrow().records() {
+        for (&id, Record { status, destination, generation, .. }) in
+            self.holdings.borrow().records()
+        {
             let is_withheld = self.records.is_withheld(id);
             if is_withheld || !self.is_owned(id, *status) {
                 unowned.push(id);

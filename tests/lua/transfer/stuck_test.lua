@@ -1,6 +1,7 @@
 -- What the rebalancer and the bootstrap do about a bucket, replica or move that is out of line.
 
 local Cluster = require('harness.cluster')
+local backups = require('backups.stage')
 local fiber = require('fiber')
 local probe = require('harness.probe')
 local t = require('harness.test')
@@ -101,13 +102,12 @@ t.test(
             t.contains(blockers(cluster), "bucket 1 stays 'sent'")
             return true
         end)
-        t.contains(blockers(cluster), 'bucket_force_drop')
+        t.contains(blockers(cluster), 'vshard doctor --repair')
         local _, err = probe.call(cluster.router, 'map_callrw', 'app.whoami', {}, { timeout = 2 })
         t.contains(t.show(err), "bucket 1 stays 'sent'")
-        t.contains(t.show(err), 'bucket_force_create')
+        t.contains(t.show(err), 'vshard doctor --repair')
 
-        t.ok(cluster.a1:call('vshard.storage.bucket_force_drop', 1))
-        t.ok(cluster.a1:call('vshard.storage.bucket_force_create', 1))
+        backups.must_repair(cluster)
         t.eq(transfers.wait_one_owner(cluster, 1, 10), 'a')
         t.ok(probe.call(cluster.router, 'map_callrw', 'app.whoami', {}, probe.PATIENT))
     end

@@ -8,6 +8,7 @@ local JOURNAL = 'storage/journal/mod.rs'
 local KEYS = 'storage/journal/keys.rs'
 local LATE = 'storage/collector/late.rs'
 local VERDICT = 'storage/recovery/verdict.rs'
+local OWNERSHIP = 'storage/ownership/mod.rs'
 local CATCH_UP = 'storage/take_over/catch_up.rs'
 local ELECTION = 'storage/election/mod.rs'
 local RECEIPTS = 'storage/receipts/mod.rs'
@@ -128,6 +129,28 @@ return {
     {
         name = 'Recovery trusts an owner whose replicas do not know that they own',
         { VERDICT, '<<self.is_unreplicated && !self.is_on_survivors>>', 'false' },
+    },
+
+    -- A restore.
+    {
+        name = 'A restored instance serves before it has compared its buckets',
+        { OWNERSHIP, '(self.is_marked.get() || <<self.is_patient()>>)', 'false' },
+    },
+    {
+        name = 'A restored instance ignores its mark',
+        { OWNERSHIP, '(<<self.is_marked.get()>> || self.is_patient())', 'false' },
+    },
+    {
+        name = 'A restored instance serves its old copies',
+        { OWNERSHIP, '<<dispute.age == Age::Older>> || dispute.age == Age::Equal', 'false' },
+    },
+    {
+        name = 'A restored master sends buckets before every other has answered',
+        { SOURCE, '<<self.ownership.check_sole_owner(id)>>', 'Ok(())' },
+    },
+    {
+        name = 'A restored master activates half a copy',
+        { VERDICT, 'if <<evidence.may_be_partial>> =>', 'false' },
     },
 
     -- A dead master.
@@ -323,7 +346,7 @@ return {
     {
         name = 'A router runs map-reduce although the counts of buckets do not add up',
         { 'router/map/call.rs', 'is_none() && <<missing != 0>>', 'false' },
-        { 'router/map/call.rs', 'wants_digest: <<is_read>>', 'false' },
+        { 'router/map/call.rs', 'wants_digest: <<true>>', 'false' },
     },
     {
         name = 'A view does not hide a bucket that arrives during a request',

@@ -156,7 +156,7 @@ local function build()
 end
 
 ---@param simulator string
----@param kind 'coincidence'|'seed'
+---@param kind 'coincidence'|'restore'|'seed'
 ---@param number integer 0 for no mutant.
 ---@param first integer
 ---@param count integer
@@ -174,7 +174,7 @@ end
 
 ---@param simulator string
 ---@param number integer
----@param kind 'coincidence'|'seed'
+---@param kind 'coincidence'|'restore'|'seed'
 ---@param count integer
 ---@return string? outcome
 local function catch(simulator, number, kind, count)
@@ -190,6 +190,7 @@ local simulator, tried, survivors = build(), 0, {}
 for number, mutant in ipairs(mutants) do
     if mutant.name:find(os.getenv('ONLY') or '', 1, true) then
         local outcome = catch(simulator, number, 'coincidence', STAGED_SEEDS)
+            or catch(simulator, number, 'restore', STAGED_SEEDS)
             or catch(simulator, number, 'seed', SEEDS)
         print(('%2d. %s: %s'):format(number, mutant.name, outcome or 'SURVIVES'))
         io.stdout:flush()

@@ -66,7 +66,10 @@ end
 ---@return table?, vshard.Error?
 function api.bucket_stat(id)
     check_usage(type(id) == 'number', 'bucket_stat(bucket_id)')
-    local stat = buckets.get(id) and buckets.space():get(id):tomap()
+    refs.await_opening()
+    -- A router takes an `active` record for a route.
+    local stat = not buckets.is_withheld(id) and buckets.get(id) and buckets.space():get(id):tomap()
+        or nil
     if stat and native.statuses[stat.status].is_moving and state.core:is_busy(id) then
         stat.is_transfering = true
     end
@@ -137,6 +140,7 @@ end
 ---@return table?, vshard.Error?
 function api.bucket_collect(id)
     check_usage(type(id) == 'number', 'bucket_collect(bucket_id)')
+    refs.await_opening()
     local refusal = refs.refusal(id, false)
     if refusal then
         return nil, refusal
@@ -243,7 +247,7 @@ function api.buckets_discovery(opts)
     if space then
         for _, tuple in space:pairs(opts ~= nil and opts.from or nil, { iterator = 'GE' }) do
             local traits = native.statuses[tuple[2]]
-            if traits and traits.is_writable then
+            if traits and traits.is_writable and not buckets.withheld[tuple[1]] then
                 ids[#ids + 1] = tuple[1]
             end
             room = room - 1

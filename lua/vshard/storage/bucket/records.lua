@@ -14,12 +14,14 @@ pcall(ffi.cdef, 'int64_t box_txn_id();')
 ---@field status vshard.BucketStatus
 ---@field destination? string For a `receiving` bucket, its source.
 ---@field generation integer
+---@field is_partial? true A `receiving` copy that has not been sealed.
 
 ---@class vshard.Buckets
 ---@field access table<integer, integer> What calls a bucket takes. Absent until it is looked up.
 ---@field reads table<integer, integer> References, by bucket.
 ---@field writes table<integer, integer>
 ---@field withheld table<integer, true> They take no calls, whatever their records say.
+---@field withholds_all? boolean Nor do the others: the instance has just started.
 ---@field fenced table<integer, true> They have left, under a call that still holds a reference.
 ---@field spoilt table<integer, true> Their rows are being deleted under a running read.
 ---@field is_protected boolean Changes that no transfer could make are refused.
@@ -51,8 +53,13 @@ local function record_of(tuple)
         return nil
     end
     local opts = tuple[4]
-    local generation = type(opts) == 'table' and host.lower(opts.generation) or 0
-    return { status = tuple[2], destination = host.lower(tuple[3]), generation = generation }
+    local has_opts = type(opts) == 'table'
+    return {
+        status = tuple[2],
+        destination = host.lower(tuple[3]),
+        generation = has_opts and host.lower(opts.generation) or 0,
+        is_partial = has_opts and opts.is_partial == true or nil,
+    }
 end
 
 ---@param record? vshard.Record
@@ -70,6 +77,12 @@ end
 ---@return boolean
 function buckets.is_id(id)
     return id >= 0 and id < 2 ^ 32 and id % 1 == 0
+end
+
+---@param id integer
+---@return boolean
+function buckets.is_withheld(id)
+    return buckets.withholds_all or buckets.withheld[id] == true
 end
 
 ---The buckets that the running transaction has changed. They are pending until it ends.
@@ -128,7 +141,7 @@ local function on_replace(old_tuple, new_tuple)
     table.insert(changes_of_transaction(), id)
     private.pending[id] = (private.pending[id] or 0) + 1
     -- Until the change is committed, the bucket takes only what both records allow.
-    local before = buckets.withheld[id] and buckets.NO_ACCESS or buckets.access[id]
+    local before = buckets.is_withheld(id) and buckets.NO_ACCESS or buckets.access[id]
     buckets.access[id] = math.min(before or access_of(old), access_of(new))
 end
 
@@ -140,8 +153,9 @@ local function forget_access()
 end
 
 ---@param ids integer[] In place of those that were withheld.
-function buckets.withhold(ids)
-    buckets.withheld = {}
+---@param is_all boolean
+function buckets.withhold(ids, is_all)
+    buckets.withheld, buckets.withholds_all = {}, is_all
     for _, id in ipairs(ids) do
         buckets.withheld[id] = true
     end
@@ -202,7 +216,7 @@ end
 ---@param id integer
 ---@return integer access
 function buckets.look_up_access(id)
-    if buckets.withheld[id] then
+    if buckets.is_withheld(id) then
         return buckets.NO_ACCESS
     elseif buckets.access[id] then
         return buckets.access[id]

@@ -24,6 +24,14 @@ function refs.is_held(id)
     return holders[id] ~= nil and holders[id][fiber.id()] == true
 end
 
+---Holds a call while an instance that has just started compares its buckets with the others'.
+---@return vshard.Error? refusal Present if it still serves nothing.
+function refs.await_opening()
+    if buckets.withholds_all then
+        return (select(2, driver.finish(state.core:await_opening())))
+    end
+end
+
 ---Why a bucket takes no such call here, if it does not.
 ---@param id integer
 ---@param is_write boolean
@@ -75,6 +83,7 @@ end
 ---@return true?, vshard.Error?
 function refs.take(id, is_write)
     id = check_id(id)
+    refs.await_opening()
     if is_write and state.is_taking_over then
         driver.finish(state.core:await_take_over())
     end

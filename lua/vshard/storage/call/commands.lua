@@ -25,6 +25,7 @@ end
 local commands = {
     call_many = require('vshard.storage.call.many'),
     call_on_rows = require('vshard.storage.call.rows'),
+    load_rows = require('vshard.storage.call.load'),
     report = report,
     role_wait = role.await_change,
     session_call = require('vshard.storage.call.session'),

@@ -38,7 +38,10 @@ return function(id, mode, name, args, keeps_tuples)
         state.check_open()
         state.check_alive()
         local is_taken, refusal = refs.take(id, refs.is_write(mode))
-        if not is_taken then
+        if refusal and refusal.name == 'STORAGE_IS_DISABLED' then
+            -- Other routers try another instance only if this error is raised.
+            error(refusal, 0)
+        elseif not is_taken then
             return nil, refusal
         end
     end

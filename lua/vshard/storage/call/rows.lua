@@ -40,6 +40,7 @@ end
 ---@param columns integer[] The places in `args` of the arrays that have an item for each row.
 ---@return vshard.RowsAnswer?, vshard.Error?
 return function(buckets, is_whole, name, args, columns)
+    refs.await_opening()
     if state.is_taking_over then
         driver.finish(state.core:await_take_over())
     end

@@ -1,6 +1,7 @@
 -- A call of a router's session. src/storage/reads/session.rs says when this instance may serve it.
 
 local driver = require('vshard.driver')
+local refs = require('vshard.storage.bucket.refs')
 local state = require('vshard.storage.state')
 local storage_call = require('vshard.storage.call')
 
@@ -26,6 +27,7 @@ end
 ---@return any[]?, any
 return function(id, is_write, position, patience, name, args)
     local _, refusal
+    refs.await_opening()
     if not is_write then
         _, refusal = driver.finish(state.core:admit_read(id, position, patience))
     elseif state.is_master and next(position) then

@@ -47,10 +47,11 @@ end
 ---@param record vshard.Record
 ---@return table
 local function tuple_of(id, record)
-    if record.generation == 0 then
+    if record.generation == 0 and not record.is_partial then
         return { id, record.status, record.destination }
     end
-    return { id, record.status, record.destination or box.NULL, { generation = record.generation } }
+    local opts = { generation = record.generation, is_partial = record.is_partial }
+    return { id, record.status, record.destination or box.NULL, opts }
 end
 
 ---@param changes vshard.Change[]

@@ -25,8 +25,9 @@ function instance.may_wait()
 end
 
 ---@param ids integer[]
-function instance.withhold(ids)
-    buckets.withhold(ids)
+---@param is_all boolean
+function instance.withhold(ids, is_all)
+    buckets.withhold(ids, is_all)
     guard()
 end
 
@@ -82,6 +83,7 @@ local functions = require('vshard.reload').keep('storage.host', {})
 
 for _, part in ipairs({
     instance,
+    (require('vshard.storage.host.backups')),
     (require('vshard.storage.host.buckets')),
     (require('vshard.storage.host.log')),
     (require('vshard.storage.host.receipts')),

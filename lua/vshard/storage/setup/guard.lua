@@ -11,6 +11,7 @@ local refs = require('vshard.storage.bucket.refs')
 local rows = require('vshard.storage.bucket.rows')
 local shard_index = require('vshard.storage.bucket.rows.shard_index')
 local state = require('vshard.storage.state')
+local write = require('vshard.storage.bucket.rows.write')
 
 -- With any trigger on a vinyl space, these releases crash on a transaction that begins by deleting
 -- an absent key. There crud takes references anyway.
@@ -43,7 +44,7 @@ local function guard_of(space)
         -- After a change of the schema a row may not fit `key_of`.
         local fits, key = pcall(key_of, row)
         local id = (fits and shard_index.bucket(key)) --[[@as integer]]
-        if is_client and buckets.withheld[id] then
+        if is_client and id and buckets.is_withheld(id) and not write.is_running() then
             error(select(2, state.core:refusal(id, true)), 0)
         elseif buckets.fenced[id] and (is_client or refs.is_held(id) or is_in_call()) then
             -- `_bucket` cannot be read in a vinyl transaction, so this names no destination.
@@ -65,7 +66,7 @@ end
 ---Sets or removes the triggers. Does not yield.
 return function()
     local is_closed = state.is_taking_over or state.is_being_promoted
-    if is_closed or next(buckets.withheld) or next(buckets.fenced) then
+    if is_closed or buckets.withholds_all or next(buckets.withheld) or next(buckets.fenced) then
         for _, space in ipairs(rows.usable_spaces()) do
             if not (SPARES_VINYL and space.engine == 'vinyl') then
                 triggers[space] = triggers[space] or space:on_replace(guard_of(space))

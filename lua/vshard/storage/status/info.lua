@@ -183,6 +183,33 @@ local function check_succession(succession, raise)
     end
 end
 
+---@param disputes [integer, string][] Buckets, each with the other replicaset that claims it.
+---@return string
+local function name_disputes(disputes)
+    local names = {}
+    for i, dispute in ipairs(disputes) do
+        names[i] = ('%d (%s)'):format(dispute[1], dispute[2])
+    end
+    return table.concat(names, ', ')
+end
+
+---@param findings table See src/storage/ownership/mod.rs.
+---@param raise vshard.Raise
+local function check_ownership(findings, raise)
+    local unheard = table.concat(findings.unheard, ', ')
+    if unheard ~= '' and findings.is_marked then
+        raise(STATUS.RED, 'RESTORE_PENDING', unheard)
+    elseif unheard ~= '' then
+        raise(STATUS.YELLOW, 'BUCKETS_UNVERIFIED', unheard)
+    end
+    if findings.stale_count > 0 then
+        raise(STATUS.RED, 'STALE_BUCKETS', findings.stale_count, name_disputes(findings.stale))
+    end
+    if findings.doubled[1] then
+        raise(STATUS.RED, 'DOUBLED_BUCKETS', name_disputes(findings.doubled))
+    end
+end
+
 ---@param replicaset vshard.Replicaset
 ---@return table
 local function describe_replicaset(replicaset)
@@ -236,6 +263,7 @@ function info.full(opts)
     local condition = state.core:condition()
     check_services(condition, raise)
     check_succession(condition.succession, raise)
+    check_ownership(condition.ownership, raise)
     local late = late_writes.summary()
     if late then
         result.late_writes = late

@@ -35,6 +35,7 @@ local function bucket_summary()
     for status in pairs(native.statuses) do
         counts[status] = buckets.count(status)
     end
+    local served = state.is_master and state.core:digest() or nil
     -- In the order in which records change, so that none is missed if this yields.
     for _, status in ipairs({ 'readonly', 'sending', 'receiving', 'sent', 'garbage' }) do
         for _, tuple in buckets.space().index.status:pairs(status) do
@@ -50,7 +51,7 @@ local function bucket_summary()
     for i, tuple in ipairs(records('status', 'pinned', { limit = native.NAMED_IN_ALERT })) do
         pinned[i] = tuple[1]
     end
-    return { counts = counts, pinned = pinned, peers = peers }
+    return { counts = counts, pinned = pinned, peers = peers, digest = served }
 end
 
 local parts = {}
@@ -77,6 +78,7 @@ function parts.state()
         stalled_replicas = state.is_master and members.stalled() or nil,
         waits_for = condition.waits_for,
         succession = condition.succession,
+        ownership = condition.ownership,
         conflicts = members.conflicts(),
         position = { number = box.info.id, vclock = box.info.vclock, serves = state.says_master },
         rebalancer = condition.rebalancer,

@@ -5,6 +5,7 @@ local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
+local fiber = require('fiber')
 local keys = require('vshard.storage.bucket.rows.keys')
 local msgpack = require('msgpack')
 local native = require('vshard.native')
@@ -25,12 +26,21 @@ local kept = require('vshard.reload').keep('storage.rows', {
     open_on_vinyl = 0,
 })
 
+---@type table<integer, true> The ids of the fibers that are inside `transact`.
+local writers = require('vshard.reload').keep('storage.rows.writers', {})
+
 local write = { on_bucket_event = kept.on_bucket_event }
 
 ---How many of these transactions are open on vinyl.
 ---@return integer
 function write.count_open_on_vinyl()
     return kept.open_on_vinyl
+end
+
+---Whether the running fiber is in one of these transactions.
+---@return boolean
+function write.is_running()
+    return writers[fiber.id()] == true
 end
 
 ---Runs `job` in a transaction that begins with the user's triggers. Unless the bucket is served
@@ -45,6 +55,7 @@ function write.transact(event, space, id, job)
     local is_own, ticket = buckets.look_up_access(id) == buckets.NO_ACCESS, nil
     local share = space.engine == 'vinyl' and 1 or 0
     kept.open_on_vinyl = kept.open_on_vinyl + share
+    writers[fiber.id()] = true
     local ok, result = pcall(atomic, function()
         write.on_bucket_event:run(event, id, { spaces = { space.name } })
         local count, bytes = job()
@@ -55,6 +66,7 @@ function write.transact(event, space, id, job)
         end
         return count
     end)
+    writers[fiber.id()] = nil
     kept.open_on_vinyl = kept.open_on_vinyl - share
     if ticket then
         native.end_write(ticket, box.info.signature)
