@@ -103,6 +103,15 @@ impl Outline {
         self
     }
 
+    /// A router's, to be compared with `expected`. It may differ as an observer's may, and in the
+    /// root options that only storages read: a cluster config may give those to storages alone.
+    pub fn of_router(mut self, expected: &Self) -> Self {
+        if let Some(root) = self.0.get_mut("") {
+            root.retain(|name, _| name == "bucket_count");
+        }
+        self.for_storages(expected)
+    }
+
     /// One phrase for each way in which this is not `expected`.
     pub fn differences(&self, expected: &Self) -> Vec<String> {
         let mut phrases = Vec::new();

@@ -92,7 +92,7 @@ pub fn assess(scene: &Scene, alerts: &mut Vec<Alert>) -> Vec<RouterStatus> {
     }
     let expected = expected_outline(scene);
     let judge = |digest: &str| match scene.survey.outlines.get(digest) {
-        Some(outline) => outline.clone().for_storages(&expected).differences(&expected),
+        Some(outline) => outline.clone().of_router(&expected).differences(&expected),
         None => vec!["it is not the storages' config".to_owned()],
     };
     let (mut verdicts, mut routers) = (BTreeMap::new(), Vec::new());

@@ -94,3 +94,22 @@ t.test('the advice for a missing master fits the failover mode', function()
         command.explains(cluster.file, { advice })
     end
 end)
+
+t.test('routers go by their instance names, and another bucket_count stops a storage', function()
+    local cluster = Declared.new()
+    cluster:start({ 'east1', 'east2', 'west1', 'front1' })
+    cluster:bootstrap()
+    t.contains(command.all_well(cluster.file), '\nfront1 (pid ')
+    cluster.west.sharding = { lock = true }
+    cluster:save()
+    command.explains(cluster.file, { 'the config on the router front1 (pid ' })
+
+    cluster:kill('west1')
+    cluster.config.sharding.bucket_count = 3000
+    cluster:save()
+    local argv = { paths.tarantool, '--name', 'west1', '--config', cluster.file }
+    local env = paths.environment('ours')
+    local output, code = process.run(argv, { env = env, dir = cluster.dir, timeout = 60 })
+    t.contains(output, 'bucket_count is 3000, but this storage belongs to a cluster of 30')
+    t.eq(code, 1)
+end)

@@ -151,7 +151,10 @@ end
 
 t.test('the status lists each router once, and names one that has missed a config', function()
     local cluster = running()
-    local late = cluster:add_router('late')
+    -- It may have options of its own that only storages read.
+    local config = table.deepcopy(cluster.config)
+    config.rebalancer_mode = nil
+    local late = cluster:add_router('late', config)
     local version = late:exec(function()
         return vshard.consts.VSHARD_RS_VERSION
     end)

@@ -7,7 +7,7 @@ local t = require('harness.test')
 local transfers = require('harness.transfers')
 
 local running = shared(function()
-    local config = { rebalancer_mode = 'off', slow_call_threshold = 1000 }
+    local config = { rebalancer_mode = 'off' }
     local cluster = Cluster.start({ replicasets = { 1, 1 }, config = config })
     probe.wait_discovery(cluster.router)
     probe.writer(cluster.router, 1)
@@ -86,7 +86,11 @@ t.test('slow calls are logged at a bounded rate, without their arguments', funct
     )
     t.ok(select(2, log:gsub('a slow call', '')) <= 20, log)
     t.eq(log:find('private'), nil)
-    t.eq(cluster.router:log():find('a slow call'), nil)
+
+    config.slow_call_threshold = 1000
+    local patient = cluster:add_router('patient', config)
+    t.ok(probe.call(patient, 'callrw', 2, 'app.whoami', { 0.015 }, probe.PATIENT))
+    t.eq(patient:log():find('a slow call'), nil)
 end)
 
 t.test('a timeout says that it waited for a master, or for a connection', function()
