@@ -10,13 +10,18 @@ local retry = {}
 local PLAIN, RETRY = { timeout = 1 }, { timeout = 1, retry = true }
 
 ---On a storage.
-function retry.install()
+---@param is_sync? boolean
+function retry.install(is_sync)
     function app.add(id)
         return box.space.kv:update(id, { { '+', 3, 1 } })[3]
     end
     app.add_as_one = vshard.storage.transactional and vshard.storage.transactional(app.add)
     for _, bucket in box.space._bucket:pairs() do
         box.space.kv:replace({ bucket.id, bucket.id, 0 })
+    end
+    if is_sync then
+        box.ctl.promote()
+        box.space.kv:alter({ is_sync = true })
     end
 end
 

@@ -21,7 +21,7 @@ local CLOSING_TIME = 0.05
 ---@field switchover? integer Present while it hands the role of master over.
 ---@field successor? string The instance that it has handed that role over to.
 ---@field life? vshard.Life Present if it announces its own stop.
----@field last_word? table
+---@field last_word? { life: vshard.Life } It outlasts the connection.
 ---@field is_ours? boolean It understands our own commands. Any other is treated as upstream's.
 ---@field has_row_calls? boolean It serves `call_on_rows`.
 ---@field lacks_count? boolean It serves `store_bucket_count`, and has no count stored.
@@ -41,6 +41,7 @@ local CLOSING_TIME = 0.05
 ---@field network_timeout number The default timeout of a direct write.
 ---@field net_box? vshard.NetBox A `net.box` connection, if someone has asked for one.
 ---@field is_removed? boolean
+---@field lacks_receipts? boolean When it last answered, it ran a release that keeps none.
 ---@field private reopen_at number
 local Instance = require('vshard.reload').class('Instance')
 
@@ -120,6 +121,9 @@ end
 function Instance:update(view)
     local old, was_connected = self.view.trouble, self.view.is_connected
     self.view = view
+    if view.is_connected and not view.trouble then
+        self.lacks_receipts = view.life == nil
+    end
     if self.net_box and view.is_connected and not was_connected then
         self.net_box:refresh()
     end

@@ -11,6 +11,8 @@ local stats = require('vshard.cluster.stats')
 local RECONNECT_PAUSE = 0.05
 -- The end of a switchover may be heard of before its new master is, by this long at most.
 local SWITCHOVER_ECHO = 1
+-- A master that has announced its stop is expected back, or replaced, for this long.
+local RESTART_TIME = 10
 
 ---@class vshard.Replicaset
 ---@field id string
@@ -160,8 +162,9 @@ end
 
 ---@private
 function Replicaset:follow_switchover()
-    local last = self.switching_until
-    self.switching_until = last and math.min(last, host.clock() + SWITCHOVER_ECHO)
+    local last, word = self.switching_until, self.last_master and self.last_master.view.last_word
+    local echo = word and word.life ~= 'running' and RESTART_TIME or SWITCHOVER_ECHO
+    self.switching_until = last and math.min(last, host.clock() + echo)
     for _, instance in pairs(self.instances) do
         if instance.view.switchover or instance == self.last_master and instance:is_closing() then
             self.switching_until = math.huge
@@ -180,7 +183,7 @@ function Replicaset:follow_switchover()
     end
 end
 
----It has no master because of a switchover, and so will have one in a moment.
+---It has no master because of a switchover or a planned stop, and so will have one in a moment.
 ---@return boolean
 function Replicaset:is_switching()
     return self.switching_until ~= nil and host.clock() < self.switching_until

@@ -38,6 +38,7 @@ pub(super) fn add_methods(methods: &mut impl UserDataMethods<LuaStorage>) {
 }
 
 pub fn export(exports: &Exports) -> Result<()> {
+    exports.table.set("RECEIPT_SPACES", ["_vshard_receipts", "_vshard_receipts_vinyl"])?;
     exports.table.set("KEY_BYTES", limits::KEY_BYTES)?;
     exports.table.set("RESULT_BYTES", limits::RESULT_BYTES)?;
     exports.table.set("RETRY_SECONDS", limits::RETRY_SECONDS)?;

@@ -62,6 +62,8 @@ pub struct LeaderReport {
     pub has_lost_it: bool,
     /// It may ask for an election itself.
     pub may_stand: bool,
+    /// It has asked in that term.
+    pub has_asked: bool,
     pub vclock: Vclock,
 }
 

@@ -27,7 +27,7 @@ const FIRST_PAUSE: Duration = seconds(0.005);
 const LONGEST_PAUSE: Duration = seconds(0.5);
 const ANSWER_TIME: Duration = seconds(0.1);
 /// Two candidates that ask at once split the vote, and then wait for Tarantool's timeout. So for
-/// this long each one leaves the asking to any that comes before it in the config, even to one that
+/// this long each one leaves the asking to any whose id comes before its own, even to one that
 /// has yet to notice the loss or to receive the last changes.
 const DEFERENCE: Duration = seconds(0.2);
 
@@ -104,6 +104,7 @@ impl<H: RecordStore + Replication + RoleControl> QuickElection<H> {
         LeaderReport {
             has_lost_it: self.has_lost(term),
             may_stand: self.may_stand(term),
+            has_asked: self.asked_in.get() == Some(term),
             vclock: self.host.vclock(),
         }
     }
@@ -157,7 +158,8 @@ impl<H: RecordStore + Replication + RoleControl> QuickElection<H> {
         let is_most_advanced = reports.iter().all(|(_, report)| position.covers(&report.vclock));
         let comes_first = |(id, report): &(InstanceId, LeaderReport)| {
             let is_ready = report.has_lost_it && report.vclock.covers(&position);
-            id < own && report.may_stand && (is_ready || self.host.now() < defers_until)
+            report.has_asked
+                || id < own && report.may_stand && (is_ready || self.host.now() < defers_until)
         };
         is_gone && self.may_stand(term) && is_most_advanced && !reports.iter().any(comes_first)
     }

@@ -40,6 +40,8 @@ const PATIENCE: Duration = seconds(1.0);
 const LAST_STEP_TIME: Duration = seconds(1.5);
 /// Once one replica has accepted the offer, the others have this long to show that they are ahead.
 const RIVAL_TIME: Duration = seconds(0.05);
+/// A master that is stopping keeps this much of its time for the steps after the wait for calls.
+const STOP_RESERVE: Duration = seconds(0.4);
 const RETRY_PAUSE: Duration = seconds(0.05);
 
 pub struct Switchover<H: Host> {
@@ -235,12 +237,18 @@ impl<H: Host> Switchover<H> {
         self.turns.await_no_moves(self.soon(host.after((deadline - host.now()) / 4))).await;
         self.await_near(target, host.after((deadline - host.now()) / 2)).await?;
 
+        // The exit would fail a slow call anyway, so that call does not cost the others a master.
+        let is_stopping = self.role.is_stopping();
+        let quiet_by = match is_stopping {
+            true => host.after((deadline - host.now()).saturating_sub(STOP_RESERVE)),
+            false => deadline,
+        };
         self.role.enter_phase(SwitchoverPhase::Announced);
-        if !self.writers.await_writers(self.number.get(), deadline).await {
+        if !self.writers.await_writers(self.number.get(), quiet_by).await && !is_stopping {
             return Err(Error::plain("a router's call to the master did not end in time"));
         }
         self.role.enter_phase(SwitchoverPhase::Closed);
-        if !self.resignation.await_calls(deadline).await {
+        if !self.resignation.await_calls(quiet_by).await && !is_stopping {
             return Err(Error::plain("a write or a map-reduce call did not end in time"));
         }
         if self.role.epoch() != epoch {

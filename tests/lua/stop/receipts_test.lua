@@ -410,6 +410,89 @@ for _, variant in ipairs({ 'memtx', 'vinyl', 'mvcc' }) do
     )
 end
 
+t.test('a call is refused while a replica runs the previous release', function()
+    local cluster = Cluster.start({ replicasets = { 2 }, kind = { a2 = 'previous' } })
+    t.wait('the master to hear from its replica', function()
+        return cluster.a1:exec(function(id)
+            return require('vshard.storage.state').replicaset.instances[id].view.is_connected
+        end, cluster.a2.id)
+    end)
+    t.contains(refusal('RETRY_REFUSED', call(cluster, 'key', 1, ADD)).message, cluster.a2.id)
+    cluster.a2:kill()
+    refusal('RETRY_REFUSED', call(cluster, 'key', 1, ADD))
+    t.eq(count_of(cluster, 1), 0)
+end)
+
+t.test('the repeat of a batch does not run a failed call after its successor', function()
+    local cluster = Cluster.start({ replicasets = { 1 } })
+    cluster.a1:exec(function()
+        app.double = vshard.storage.transactional(function(id)
+            if _G.counters.get(id) == 0 then
+                return nil, 'there is nothing to add to'
+            end
+            return _G.counters.add(id)
+        end)
+    end)
+    for _ = 1, 2 do
+        local results, errors = cluster.router:call(
+            'vshard.router.callrw_many',
+            { { 1, 'app.double', { 1 } }, { 1, ADD, { 1 } } },
+            { idempotency_key = 'key', timeout = 30 }
+        )
+        t.eq(
+            { errors[1].message, results[2], count_of(cluster, 1) },
+            { 'there is nothing to add to', 1, 1 }
+        )
+    end
+end)
+
+t.test('a receipt joins the first lasting write, in a space of any age and engine', function()
+    needs_tarantool_3()
+    local cluster = Cluster.start({ replicasets = { 1 } })
+    t.eq(call(cluster, nil, 1, ADD), 1)
+    cluster.a1:exec(function()
+        box.schema.space.create('audit', { engine = 'vinyl' }):create_index('pk')
+        box.schema.space.create('notes', { temporary = true }):create_index('pk')
+        box.schema.sequence.create('ids')
+        function app.audit(id)
+            box.space.notes:replace({ id })
+            assert(box.sequence.ids:next() > 1, 'not the first time')
+            return box.space.audit:insert({ id })[1]
+        end
+    end)
+    t.contains(select(2, call(cluster, 'key', 2, 'app.audit')).message, 'not the first time')
+    t.eq({ call(cluster, 'key', 2, 'app.audit'), (call(cluster, 'key', 2, 'app.audit')) }, { 2, 2 })
+end)
+
+t.test('the timeout of a commit is not kept as the result of a function that caught it', function()
+    needs_tarantool_3()
+    local cluster = elected.start({ config = { election_fencing_mode = 'off' } })
+    t.eq(call(cluster, nil, 2, ADD), 1)
+    cluster.a1:exec(function()
+        require('compat').replication_synchro_timeout = 'new'
+        box.cfg({ txn_synchro_timeout = 0.2 })
+        function app.careful(id)
+            local ok, result = pcall(box.atomic, _G.counters.add, id)
+            app.has_returned = true
+            return ok and result or nil, not ok and tostring(result) or nil
+        end
+    end)
+    cluster.a2:freeze()
+    cluster.a3:freeze()
+    local answer = probe.background(function()
+        return call(cluster, 'key', 1, 'app.careful')
+    end)
+    t.wait('the commit to time out', function()
+        return cluster.a1:exec(function()
+            return app.has_returned and box.cfg({ txn_synchro_timeout = 30 }) == nil
+        end)
+    end)
+    cluster.a2:thaw()
+    cluster.a3:thaw()
+    refusal('RESULT_UNKNOWN', answer())
+    t.eq(count_of(cluster, 1), 1)
+end)
+
 t.test('a write that waits on a frozen leader goes to the next one', function()
     local cluster =
         elected.start({ config = { replication_timeout = 0.25, failover_ping_timeout = 100 } })
@@ -500,6 +583,10 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
             t.eq(must('replace', { 1, 1, 5 }, {}), { { 1, 1, 5 } })
             must('delete', 1, { bucket_id = 1 })
             t.eq({ crud_stage.ids(cluster.a1), receipts_on(cluster.a1) }, { {}, 6 })
+            local listed = cluster.router:exec(function()
+                return assert(require('crud').schema(nil, { timeout = 30 }))
+            end)
+            t.eq({ listed.kv ~= nil, listed._vshard_receipts }, { true })
         end
     )
 end

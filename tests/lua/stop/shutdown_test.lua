@@ -172,6 +172,33 @@ t.test('a leader with frozen replicas and a call that never ends still exits in 
     t.contains(cluster.a1:log(), 'the switchover failed')
 end)
 
+t.test('a write that never ends does not keep a leader from handing over', function()
+    local cluster = elected.start()
+    cluster.router:exec(function()
+        require('fiber').create(vshard.router.callrw, 1, 'app.whoami', { 1000 }, { timeout = 30 })
+    end)
+    t.wait('the write to begin', function()
+        return cluster.a1:call('vshard.storage.buckets_info', 1)[1].ref_rw
+    end)
+    stop(cluster.a1)
+    t.contains(cluster.a1:log(), 'has taken over as master')
+end)
+
+t.test('an async write waits for a master that restarts', function()
+    local cluster = Cluster.start({ replicasets = { 1 } })
+    stop(cluster.a1)
+    require('fiber').sleep(1.2)
+    local answer = probe.background(function()
+        return cluster.router:exec(function()
+            local options = { is_async = true, timeout = 30 }
+            local future = assert(vshard.router.callrw(1, 'counters.add', { 1 }, options))
+            return future:wait_result(30)
+        end)
+    end)
+    cluster:start_storage(cluster.a1, true)
+    t.eq(answer(), { 1 })
+end)
+
 t.test('with shutdown_switchover = false, a leader just stops', function()
     local cluster = elected.start({ config = { shutdown_switchover = false } })
     local term = elected.term(cluster.a2)

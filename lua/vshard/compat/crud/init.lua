@@ -4,6 +4,7 @@
 
 local batch = require('vshard.compat.crud.batch')
 local by_key = require('vshard.compat.crud.by_key')
+local native = require('vshard.native')
 local plans = require('vshard.compat.crud.plans')
 local scans = require('vshard.compat.crud.scans')
 local wire = require('vshard.compat.crud.wire')
@@ -87,6 +88,11 @@ function crud.note_routeall()
     last_route.listings = last_route.listings + 1
     if crud.is_recognised() then
         plans.follow()
+        -- `crud.schema` lists every space that this table lacks.
+        local hidden = require('crud.schema').system_spaces
+        for _, name in ipairs(native.RECEIPT_SPACES) do
+            hidden[name] = true
+        end
     end
 end
 

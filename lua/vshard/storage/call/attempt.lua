@@ -12,6 +12,7 @@ local lookup = require('vshard.storage.lookup')
 local msgpack = require('msgpack')
 local native = require('vshard.native')
 local receipt_spaces = require('vshard.storage.bucket.rows.receipt_spaces')
+local shard_index = require('vshard.storage.bucket.rows.shard_index')
 local state = require('vshard.storage.state')
 local transactional = require('vshard.storage.call.transactional')
 
@@ -45,6 +46,15 @@ local attempt = {}
 
 ---Whether the receipt can be added to a function's own transaction.
 attempt.HAS_TRIGGER = not _TARANTOOL:find('^2%.')
+
+---Whether a function has raised an error or returned one.
+---@param ok boolean
+---@param first any
+---@param second any
+---@return boolean
+function attempt.has_failed(ok, first, second)
+    return not ok or (first == nil or first == false) and second ~= nil
+end
 
 ---@param space any
 ---@param method string
@@ -84,19 +94,29 @@ local function add_receipt(self, name)
     self.space, self.is_in_doubt, shared.likely = space, true, space.name
 end
 
+---A function's notes to itself, and the ids that it draws, are not yet its effect.
+---@param space any
+---@return boolean
+local function is_scratch(space)
+    return space.id == box.schema.SEQUENCE_DATA_ID
+        or (space.temporary or space.is_local) and not shard_index.find(space)
+end
+
 ---@param statements fun(): function, any, any
 function shared.before_commit(statements)
     local self = attempts[fiber.id()]
     if not self or self.is_confirmed or self.is_committing then
         return
     end
-    local step, subject, first = statements()
-    local _, _, _, space_id = step(subject, first)
-    if space_id then
-        add_receipt(self, box.space[space_id].engine == 'vinyl' and VINYL or MEMTX)
-        box.on_commit(function()
-            self.is_confirmed, self.is_in_doubt = true, false
-        end)
+    for _, _, _, space_id in statements() do
+        local space = box.space[space_id]
+        if not (space and is_scratch(space)) then
+            add_receipt(self, space and space.engine == 'vinyl' and VINYL or MEMTX)
+            box.on_commit(function()
+                self.is_confirmed, self.is_in_doubt = true, false
+            end)
+            return
+        end
     end
 end
 
@@ -183,7 +203,9 @@ local function run_freely(self, name, args, keeps_tuples)
         ok, first, second, third = false, errors.make(box.error.new(box.error.FUNCTION_TX_ACTIVE))
     end
     self.is_committing = true
-    local result = self.space and (ok or self.is_confirmed) and encode(ok, first, second, third)
+    -- An error may be about the commit, which can still succeed, so it is no result to keep.
+    local is_final = self.is_confirmed or not attempt.has_failed(ok, first, second)
+    local result = self.space and is_final and encode(ok, first, second, third)
     -- Only a key is repeated once its answer has arrived, so no other call waits for this commit.
     -- On memtx it is queued before the new fiber first yields, and so while the bucket is held.
     if result and self.is_confirmed and self.row[4] == '' and self.space.engine == 'memtx' then
@@ -194,15 +216,28 @@ local function run_freely(self, name, args, keeps_tuples)
     return ok, first, second, third
 end
 
+---Gives a receipt to a call that has committed nothing.
+---@param self vshard.Attempt
+---@param result? string
+local function commit_alone(self, result)
+    box.begin()
+    local ok, err = pcall(commit, self, result)
+    box.rollback()
+    if not ok then
+        error(err, 0)
+    end
+end
+
 ---Returns what `invoke` does, after the attempt.
 ---@param row any[] The receipt, with no result.
 ---@param epoch integer
 ---@param is_one_transaction boolean
+---@param is_followed boolean It must not run again after the next call has, even if it fails.
 ---@param name string
 ---@param args any
 ---@param keeps_tuples? boolean
 ---@return vshard.Attempt, boolean, any, any, any
-function attempt.run(row, epoch, is_one_transaction, name, args, keeps_tuples)
+function attempt.run(row, epoch, is_one_transaction, is_followed, name, args, keeps_tuples)
     local self = {
         row = row,
         epoch = epoch,
@@ -220,6 +255,12 @@ function attempt.run(row, epoch, is_one_transaction, name, args, keeps_tuples)
     attempts[id] = nil
     if not has_returned then
         return self, false, errors.make(ok)
+    elseif is_followed and not (self.space or self.is_in_doubt) then
+        local is_kept, err = pcall(commit_alone, self, encode(ok, first, second, third))
+        if not is_kept then
+            self.is_in_doubt = true
+            return self, false, errors.make(err)
+        end
     end
     return self, ok, first, second, third
 end

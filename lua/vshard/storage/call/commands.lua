@@ -156,6 +156,7 @@ local FOR_MASTERS =
 
 -- These begin a user's call, other than through `vshard.storage.call`.
 local BEGINS_CALL = {
+    call_many = true,
     call_on_rows = true,
     storage_ref = true,
     storage_ref_make_with_buckets = true,

@@ -14,6 +14,7 @@ local state = require('vshard.storage.state')
 local storage_call = require('vshard.storage.call')
 
 local box, NULL, is_tuple, session = box, box.NULL, box.tuple.is, box.session
+local ONCE = require('vshard.cluster.link').ONCE
 local can_pack, sends_tuples = msgpack.object ~= nil, box.tuple.format ~= nil
 
 -- Under names of their own, since declarations are shared by the whole process.
@@ -151,6 +152,9 @@ end
 ---@return any refusal
 local function run(batch, place)
     local calls, last = batch.calls, place * 3
+    if calls[last - 1] == ONCE and type(calls[last]) == 'table' then
+        calls[last][6] = batch.following[place] ~= nil
+    end
     local has_returned, ok, first, second =
         pcall(storage_call, calls[last - 2], batch.mode, calls[last - 1], calls[last], true)
     if box.is_in_txn() then

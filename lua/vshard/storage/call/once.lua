@@ -22,7 +22,7 @@ local NO_ARGS = {}
 local prepared_for
 
 local function prepare()
-    local mark, names = schema.mark(), { receipt_spaces.MEMTX }
+    local mark, names = schema.mark_of_all(), { receipt_spaces.MEMTX }
     for _, space in pairs(box.space) do
         names[2] = space.engine == 'vinyl' and receipt_spaces.VINYL or names[2]
     end
@@ -56,8 +56,20 @@ local function admit(bucket, key, deadline, lifetime, digest)
     return admission.run, admission['repeat']
 end
 
+---As master, an instance of another release would move a bucket and leave its receipts behind.
+---@return vshard.Error?
+local function check_peers()
+    for _, other in pairs(state.replicaset.instances) do
+        if other.lacks_receipts and not other:is_anonymous() then
+            local reason = 'instance %s runs a release that keeps no receipts'
+            return errors.new('RETRY_REFUSED', reason:format(other.label))
+        end
+    end
+end
+
 ---@param bucket integer
----@param call any[] The key, the deadline, the key's lifetime, the function and its arguments.
+---@param call any[] The key, the deadline, the key's lifetime, the function and its arguments. A
+---batch adds whether a later call of it depends on this one.
 ---@param keeps_tuples? boolean
 ---@return boolean?, any, any, any
 local function serve(bucket, call, keeps_tuples)
@@ -76,7 +88,7 @@ local function serve(bucket, call, keeps_tuples)
         local reason = 'before Tarantool 3, only a function from vshard.storage.transactional '
             .. 'can have a receipt'
         return false, errors.new('RETRY_REFUSED', reason)
-    elseif prepared_for ~= schema.mark() then
+    elseif prepared_for ~= schema.mark_of_all() then
         prepare()
     end
     local digest = lifetime > 0 and native.digest_call(msgpack.encode({ name, args or NO_ARGS }))
@@ -85,6 +97,11 @@ local function serve(bucket, call, keeps_tuples)
     if result then
         return unpack((msgpack.decode(result)), 1, 4)
     end
+    local refusal = check_peers()
+    if refusal then
+        state.core:leave(bucket, key, false)
+        return false, refusal
+    end
     local row = {
         bucket,
         key,
@@ -92,14 +109,15 @@ local function serve(bucket, call, keeps_tuples)
         digest or '',
     }
     local run, ok, first, second, third =
-        attempt.run(row, epoch, is_one_transaction, name, args, keeps_tuples)
+        attempt.run(row, epoch, is_one_transaction, call[6] == true, name, args, keeps_tuples)
     state.core:leave(bucket, key, run.is_in_doubt)
     if run.is_confirmed then
         return ok, first, second, third
     end
     -- The function may have caught the error of its commit, or of writing on a former master.
     local is_deposed = state.epoch ~= epoch or box.info.ro
-    if run.is_in_doubt and (is_deposed or not ok or not run.space) then
+    local has_failed = attempt.has_failed(ok, first, second)
+    if run.is_in_doubt and (is_deposed or has_failed or not run.space) then
         local cause = ok and 'its commit was not confirmed' or errors.describe(first)
         return nil, errors.new('OUTCOME_UNKNOWN', cause)
     elseif is_deposed then

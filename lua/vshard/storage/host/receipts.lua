@@ -1,6 +1,5 @@
 -- `Host` on the spaces that hold receipts.
 
-local atomic = require('vshard.storage.bucket.atomic')
 local buckets = require('vshard.storage.bucket.records')
 local fiber = require('fiber')
 local own_transaction = require('vshard.storage.host.own_transaction')
@@ -96,7 +95,7 @@ local function delete(space, rows)
             end
         end
     end
-    local ok, err = pcall(atomic, function()
+    local ok, err = pcall(own_transaction, function()
         for _, row in ipairs(rows) do
             if may_delete[row[1]] then
                 space:delete({ row[1], row[2] })

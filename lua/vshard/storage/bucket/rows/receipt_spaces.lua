@@ -10,7 +10,7 @@ local FORMAT = {
     { 'result', 'string', is_nullable = true },
 }
 
-local MEMTX, VINYL = '_vshard_receipts', '_vshard_receipts_vinyl'
+local MEMTX, VINYL = unpack(require('vshard.native').RECEIPT_SPACES)
 
 -- Tarantool keeps the ids from 256 to 511 for itself, and gives applications those above.
 local OPTIONS = {

@@ -64,7 +64,7 @@ function schema.has_triggers(space)
     return false
 end
 
-local alterations = require('vshard.reload').keep('storage.alterations', { count = 0 })
+local alterations = require('vshard.reload').keep('storage.alterations', { count = 0, all = 0 })
 
 ---A trigger on the system spaces whose rows begin with the id of the space that they describe.
 ---@param old any
@@ -77,6 +77,7 @@ function alterations.note(old, new)
     local was_sharded = is_sharded()
     local function count()
         alterations.count = alterations.count + ((was_sharded or is_sharded()) and 1 or 0)
+        alterations.all = alterations.all + 1
     end
     -- The change takes effect at some moment between this statement and its commit.
     count()
@@ -84,8 +85,7 @@ function alterations.note(old, new)
     box.on_rollback(count)
 end
 
----@return integer mark Changes when a sharded space is created, altered, truncated or dropped.
-function schema.mark()
+local function follow_alterations()
     if not alterations.are_followed then
         alterations.are_followed = true
         for _, name in ipairs({ '_space', '_index', '_truncate' }) do
@@ -94,7 +94,18 @@ function schema.mark()
             end)
         end
     end
+end
+
+---@return integer mark Changes when a sharded space is created, altered, truncated or dropped.
+function schema.mark()
+    follow_alterations()
     return alterations.count
+end
+
+---@return integer mark Changes when any space is.
+function schema.mark_of_all()
+    follow_alterations()
+    return alterations.all
 end
 
 return schema
