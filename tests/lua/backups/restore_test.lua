@@ -1,9 +1,12 @@
 -- One replicaset is restored from a backup that is older than the rest of the cluster.
 
+local Cluster = require('harness.cluster')
 local command = require('operators.command')
 local crud = require('compat.crud_stage')
 local fio = require('fio')
 local probe = require('harness.probe')
+local json = require('json')
+local process = require('harness.process')
 local stage = require('backups.stage')
 local t = require('harness.test')
 local transfers = require('harness.transfers')
@@ -104,7 +107,11 @@ t.test('with the owner away it serves after a wait, or with the mark not at all'
         { stage.read_at(cluster.b1, 16), fio.path.exists(stage.mark(cluster.b1)) },
         { 'WRONG_BUCKET', true }
     )
-    stage.must_repair(cluster)
+    local file = command.file('cluster.json', json.encode(cluster.config))
+    local script = 'echo y | "$0" doctor "$1" --repair --stuck-after 0.1'
+    output, code = process.run({ 'sh', '-c', script, command.PATH, file }, { dir = cluster.dir })
+    t.contains(output, 'Carry it out?')
+    t.eq({ code, #fio.glob(cluster.dir .. '/vshard-saved-*.msgpack') }, { 0, 1 }, output)
     t.wait('the mark to go', function()
         return not fio.path.exists(stage.mark(cluster.b1))
     end)
@@ -135,6 +142,37 @@ t.test('a lost and a doubled bucket are alerts and errors, although the counts a
     t.eq(transfers.census(cluster), { row = 87 })
     t.eq(command.json({ 'load', cluster.config, file }), { written = 3, skipped = 2 })
     t.eq(transfers.census(cluster), { row = 90 })
+end)
+
+t.test('after a power cut the cluster serves, and a promotion asks no other replicaset', function()
+    local cluster = stage.start({ replicasets = { 2, 1 } })
+    stage.move({ 1 }, cluster.a, cluster.b)
+    stage.move({ 1, 16 }, cluster.b, cluster.a)
+    -- This replica has missed the last move.
+    cluster:sync()
+    cluster.a2:kill()
+    cluster.a.config.replicas[cluster.a2.id] = nil
+    cluster:apply()
+    stage.move({ 2 }, cluster.a, cluster.b)
+    cluster.a.config.replicas[cluster.a2.id] = cluster.a2.config
+    cluster:apply()
+    cluster.a1:kill()
+    cluster.b1:kill()
+    Cluster.each(cluster.storages, function(node)
+        cluster:start_storage(node, node ~= cluster.a2)
+    end)
+    command.all_well(cluster.config)
+    t.eq(
+        { stage.read_at(cluster.a2, 1), stage.read_at(cluster.a2, 2) },
+        { 'served', 'WRONG_BUCKET' }
+    )
+    t.ok(map(cluster.router, 30))
+
+    cluster.b1:kill()
+    cluster:switch(cluster.a2)
+    t.eq(routed(cluster.router, 'callrw', 1, 'app.whoami'), 'a2')
+    local info = cluster.a2:call('vshard.storage.info', { with_services = true })
+    t.eq({ info.services.ownership, stage.alerts(cluster.a2).BUCKETS_UNVERIFIED }, {})
 end)
 
 -- Bucket 1 goes from a to b, and both are backed up when b has a part of its rows.
