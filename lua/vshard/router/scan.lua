@@ -78,7 +78,7 @@ end
 
 ---@param replicaset vshard.Replicaset
 ---@param mode vshard.ScanMode
----@return vshard.Link?
+---@return vshard.Link|false|nil
 local function link_at_once(replicaset, mode)
     if mode.is_write and replicaset.write_link then
         return replicaset.write_link

@@ -18,9 +18,15 @@ return function(router, census)
         end
         lacking[id], total = view.lacks_count and replicaset or nil, total + 1
     end
-    local suspects = next(lacking) and census:suspects(0)
-    local is_whole = suspects and suspects.missing_count == 0 and suspects.doubled_count == 0
-    if is_whole and suspects.highest == count then
+    if not next(lacking) then
+        return
+    end
+    local suspects = census:suspects(0)
+    if
+        suspects.missing_count == 0
+        and suspects.doubled_count == 0
+        and suspects.highest == count
+    then
         local args = { 'store_bucket_count', count, total }
         parallel(lacking, function(replicaset)
             return call.master(replicaset, call.SERVICE, args, TIMEOUT)
