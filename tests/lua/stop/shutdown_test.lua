@@ -81,6 +81,9 @@ t.test("under a cluster config with crud's roles, no call through crud fails eit
         t.eq(cluster:kill(victim, 'SIGTERM').exit_code, 0)
         t.eq(select(2, cluster:eval('front1', 'return counters.await_writes()')), nil)
         cluster:start({ victim }, script)
+        t.wait('it to catch up', function()
+            return cluster:eval(victim, 'return box.info.status == "running"')
+        end)
     end
     check_counters(cluster:eval('front1', 'return counters.stop()'))
 end)
@@ -170,6 +173,15 @@ t.test('a leader with frozen replicas and a call that never ends still exits in 
     cluster.a3:freeze()
     stop(cluster.a1)
     t.contains(cluster.a1:log(), 'the switchover failed')
+end)
+
+t.test("a replica's subscription is no call that a stop waits for", function()
+    local cluster = Cluster.start({ replicasets = { 3 } })
+    t.wait('the master to have no calls', function()
+        return cluster.a1:exec(function()
+            return not require('vshard.storage.host')().has_requests()
+        end)
+    end)
 end)
 
 t.test('a write that never ends does not keep a leader from handing over', function()

@@ -75,7 +75,12 @@ end
 
 ---@return boolean
 function instance.has_requests()
-    return box.stat.net().REQUESTS.current > role.count_parked()
+    -- A replica's subscription is a request that lasts as long as its connection.
+    local standing = role.count_parked() + box.info.replication_anon.count
+    for _, peer in pairs(box.info.replication) do
+        standing = standing + (peer.downstream and peer.downstream.status == 'follow' and 1 or 0)
+    end
+    return box.stat.net().REQUESTS.current > standing
 end
 
 -- The native module holds this table, so after a reload it runs the new functions.
