@@ -15,6 +15,7 @@ pub struct Trouble {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wrong_name: Option<WrongName>,
     /// Its machine has answered that nothing listens at its address.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_refused: bool,
 }
 

@@ -110,7 +110,7 @@ fn instance_status(scene: &Scene, shard: &Shard, member: &Member) -> InstanceSta
         role,
         is_anonymous: member.is_anonymous,
         health,
-        cause: member.answer.err().cloned(),
+        cause: member.answer.err().map(|it| Trouble { is_refused: false, ..it.clone() }),
         lag: lag.filter(|lag| role == Role::Replica && lag.is_finite()),
         memory: member.report().and_then(|report| report.memory),
         version: member.report().and_then(|report| report.version.clone()),

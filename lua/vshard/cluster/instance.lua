@@ -26,7 +26,7 @@ local CLOSING_TIME = 0.05
 ---@field has_row_calls? boolean It serves `call_on_rows`.
 ---@field lacks_count? boolean It serves `store_bucket_count`, and has no count stored.
 ---@field is_lagging? boolean
----@field trouble? { kind: string, text: string, wrong_name: table?, is_refused: boolean }
+---@field trouble? { kind: string, text: string, wrong_name: table?, is_refused: true? }
 ---@field bucket_count? integer
 ---@field highest_bucket? integer
 

@@ -40,7 +40,10 @@ end
 -- The status of a bucket on a node, or 'absent', and its rows there.
 function transfers.holding(node, bucket)
     return node:exec(function(id)
-        local record = box.space._bucket:get(id)
+        local record, self = box.space._bucket:get(id), require('fiber').self()
+        if self.set_max_slice then
+            self:set_max_slice(100)
+        end
         return { record and record.status or 'absent', box.space.kv.index.bucket_id:count(id) }
     end, bucket)
 end

@@ -95,7 +95,8 @@ local function serve(bucket, call, keeps_tuples)
     local epoch, expires_at, result =
         state.epoch, admit(bucket, key, deadline, lifetime, digest or '')
     if result then
-        return unpack((msgpack.decode(result)), 1, 4)
+        local values = msgpack.decode(result) --[[@as any[] ]]
+        return values[1], values[2], values[3], values[4]
     end
     local refusal = check_peers()
     if refusal then

@@ -69,7 +69,7 @@ function instance.loss(id)
     local other = state.replicaset.instances[id]
     local view = other and other:is_down() and other.view
     if view and view.trouble and view.last_word then
-        return { is_refused = view.trouble.is_refused, last_word = view.last_word }
+        return { is_refused = view.trouble.is_refused == true, last_word = view.last_word }
     end
 end
 
