@@ -27,14 +27,15 @@ pub fn compare(here: &Record, there: &Record, names_us: bool) -> Option<Age> {
         Status::Garbage => names_us,
         _ => false,
     };
-    let has_taken_over = here.status == Status::Sending
-        && there.status.is_writable()
-        && there.generation == here.generation;
+    // An owner that has locked the bucket for a later transfer still has the same generation.
+    let is_owned = |it: &Record| it.status.is_writable() || it.status == Status::Readonly;
+    let has_taken_over =
+        here.status == Status::Sending && is_owned(there) && there.generation == here.generation;
     if is_void || !is_claim(here) {
         None
     } else if there.generation > here.generation || has_taken_over {
         Some(Age::Older)
-    } else if here.status.is_writable() && there.status.is_writable() {
+    } else if is_owned(here) && is_owned(there) {
         Some(if there.generation == here.generation { Age::Equal } else { Age::Newer })
     } else {
         None
@@ -73,6 +74,8 @@ mod tests {
             assert_eq!(compare(&record(Active, 1), &record(status, 2), false), Some(Age::Older));
         }
         assert_eq!(compare(&record(Sending, 2), &record(Active, 2), false), Some(Age::Older));
+        assert_eq!(compare(&record(Sending, 2), &record(Readonly, 2), false), Some(Age::Older));
+        assert_eq!(compare(&record(Active, 2), &record(Readonly, 2), false), Some(Age::Equal));
         assert_eq!(compare(&record(Active, 2), &record(Pinned, 2), false), Some(Age::Equal));
         assert_eq!(compare(&record(Active, 3), &record(Active, 2), false), Some(Age::Newer));
     }

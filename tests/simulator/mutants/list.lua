@@ -236,7 +236,7 @@ return {
     },
     {
         name = 'A switchover does not wait for writes to end',
-        { SWITCHOVER, '<<self.resignation.await_calls(deadline).await>>', 'true' },
+        { SWITCHOVER, '<<self.resignation.await_calls(quiet_by).await>>', 'true' },
     },
     {
         name = 'A router reports that its direct writes have ended while they run',
@@ -248,7 +248,7 @@ return {
     },
     {
         name = 'A switchover does not wait for the leases of routers',
-        { SWITCHOVER, '<<self.writers.await_writers(self.number.get(), deadline).await>>', 'true' },
+        { SWITCHOVER, '<<self.writers.await_writers(self.number.get(), quiet_by).await>>', 'true' },
     },
     {
         name = 'A switchover does not wait for the target to have everything',
