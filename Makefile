@@ -101,7 +101,11 @@ demo: setup-run build/5.1/vshard/native.so ## Show a crash, a failover, a switch
 
 # Optimising the library takes minutes, and no test measures speed.
 test: export CARGO_PROFILE_RELEASE_OPT_LEVEL ?= 0
-test: setup-test lint test-rust test-lua ## Install what is missing, then run every lint and test
+# One large crate keeps only one core busy, so the libraries are built beside the checks.
+test: setup-test ## Install what is missing, then run every lint and test
+	$(MAKE) build previous & builder=$$!; \
+		$(MAKE) lint test-rust; status=$$?; wait $$builder && exit $$status
+	$(MAKE) test-lua
 
 lint: lint-rust lint-lua ## Check formatting, lints and Lua types
 
