@@ -150,4 +150,31 @@ function schema.all_rows(parking)
     return rows
 end
 
+-- Tarantool can crash if a space is altered while an SQL statement on it yields, as on vinyl. So
+-- the two take turns.
+local statements_running, is_altering = 0, false
+
+function schema.execute(space, text, values)
+    if space.engine ~= 'vinyl' then
+        return box.execute(text, values)
+    end
+    while is_altering do
+        require('fiber').sleep(0.001)
+    end
+    statements_running = statements_running + 1
+    local result, err = box.execute(text, values)
+    statements_running = statements_running - 1
+    return result, err
+end
+
+function schema.alter(job)
+    is_altering = true
+    while statements_running > 0 do
+        require('fiber').sleep(0.001)
+    end
+    local ok, err = pcall(job)
+    is_altering = false
+    return ok or error(err, 0)
+end
+
 return schema

@@ -100,7 +100,7 @@ end)
 statements['row of a wrong type'].must_fail = true
 
 local function sql(space, text, ...)
-    local result, err = box.execute(text:gsub('@', '"' .. space.name .. '"'), { ... })
+    local result, err = schema.execute(space, text:gsub('@', '"' .. space.name .. '"'), { ... })
     if not result then
         error(err)
     end

@@ -198,7 +198,9 @@ local chores = {
     ['change of a format'] = function()
         local format = table.deepcopy(schema.FORMAT)
         format[#format].is_nullable = not box.space.items:format()[#format].is_nullable
-        box.space.items:format(format)
+        schema.alter(function()
+            box.space.items:format(format)
+        end)
     end,
     ['new or dropped unsharded space'] = function()
         if box.space.unsharded then

@@ -10,7 +10,7 @@ package.path = fio.dirname(fio.abspath(arg[0])) .. '/?.lua;' .. package.path
 local paths = require('harness.paths')
 local process = require('harness.process')
 
-local JOBS = tonumber(os.getenv('JOBS')) or 3
+local JOBS = tonumber(os.getenv('JOBS')) or 4
 local SUITE_TIMEOUT = 600
 
 if os.getenv('OURS') == 'previous' and not fio.path.exists(paths.previous .. '/build/5.1') then

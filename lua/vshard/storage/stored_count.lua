@@ -16,7 +16,9 @@ end
 
 ---@param count integer
 function stored_count.put(count)
-    box.space._schema:replace({ KEY, count })
+    if stored_count.get() ~= count then
+        box.space._schema:replace({ KEY, count })
+    end
 end
 
 ---Why this instance's data cannot be served with that count, if it cannot.
