@@ -75,14 +75,16 @@ pub fn assign(
             None => missing.push(id),
         }
     }
-    let is_new_cluster = stranger(asked, listings).is_none()
-        && listings.iter().all(|l| l.owned.len() + l.leaving.len() + l.arriving.len() == 0);
     match missing.first() {
-        Some(&first) if !is_new_cluster => {
-            Err(Flaw::Missing { first, count: missing.len() as u32 })
-        }
-        _ => Ok(sets),
+        Some(&first) => Err(Flaw::Missing { first, count: missing.len() as u32 }),
+        None => Ok(sets),
     }
+}
+
+/// Whether the listings are those of a cluster that has yet to be bootstrapped.
+pub fn show_no_buckets(asked: &[ReplicasetId], listings: &[Listing]) -> bool {
+    stranger(asked, listings).is_none()
+        && listings.iter().all(|l| l.owned.len() + l.leaving.len() + l.arriving.len() == 0)
 }
 
 #[cfg(test)]
@@ -119,9 +121,10 @@ mod tests {
 
     #[test]
     fn only_a_cluster_with_no_buckets_may_lack_some() {
-        assert_eq!(decide(owning(&[]), owning(&[])), Ok(vec![vec![], vec![]]));
+        assert_eq!(decide(owning(&[]), owning(&[])), Err(Flaw::Missing { first: 1, count: 4 }));
+        assert!(show_no_buckets(&[], &[owning(&[]), owning(&[])]));
         let knows_more = Listing { replicasets: vec!["c".into()], ..owning(&[]) };
-        assert_eq!(decide(owning(&[]), knows_more), Err(Flaw::Missing { first: 1, count: 4 }));
+        assert!(!show_no_buckets(&[], &[owning(&[]), knows_more]));
         assert_eq!(decide(owning(&[(1, 5, 0)]), owning(&[])), Err(Flaw::OutOfRange(5)));
     }
 }

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 
-use self::assign::{Flaw, assign, stranger};
+use self::assign::{Flaw, assign, show_no_buckets, stranger};
 use crate::bucket::set::BucketSet;
 use crate::config::{InstanceId, ReplicasetId};
 use crate::protocol::error::{Code, Error, Origin};
@@ -161,9 +161,15 @@ impl<'a, C: Cluster> Scan<'a, C> {
                 _ => self.recover(replicaset, peer, cause),
             })?);
         }
-        let sets = assign(self.cluster.bucket_count(), asked, &listings).map_err(|flaw| {
-            self.judge(flaw, asked, &listings, peers.iter().all(|peer| !peer.is_replica))
-        })?;
+        let are_masters = peers.iter().all(|peer| !peer.is_replica);
+        let sets = match assign(self.cluster.bucket_count(), asked, &listings) {
+            Ok(sets) => sets,
+            // The only buckets may have slipped between the listings, so once is not enough.
+            Err(flaw) if self.flaw.as_ref() == Some(&flaw) && show_no_buckets(asked, &listings) => {
+                vec![BucketSet::default(); asked.len()]
+            }
+            Err(flaw) => return Err(self.judge(flaw, asked, &listings, are_masters)),
+        };
         let parts = asked.iter().cloned().zip(peers).zip(sets);
         Ok(parts.map(|((replicaset, peer), buckets)| Part { replicaset, peer, buckets }).collect())
     }

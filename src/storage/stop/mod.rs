@@ -11,7 +11,7 @@ use crate::protocol::time::{Instant, seconds};
 use crate::protocol::wait::Wait;
 use crate::protocol::wire::Life;
 use crate::storage::context::Context;
-use crate::storage::host::{Candidacy, Host};
+use crate::storage::host::{Candidacy, Host, Stream};
 use crate::storage::reads::turns::Turns;
 use crate::storage::records::Records;
 use crate::storage::replication::replicas::Replicas;
@@ -19,9 +19,10 @@ use crate::storage::role::Role;
 use crate::storage::switchover::Switchover;
 use crate::storage::transfer::destination::Intakes;
 
-/// Counted from the beginning: the time by which transfers are settled, the role is handed over,
-/// and the calls have ended. The replicas then get what they lack.
+/// Counted from the beginning: the time by which transfers are settled, replication is whole, the
+/// role is handed over, and the calls have ended. The replicas then get what they lack.
 const SETTLED_BY: Duration = seconds(0.3);
+const CONNECTED_BY: Duration = seconds(1.0);
 const HANDED_OVER_BY: Duration = seconds(1.7);
 const QUIET_BY: Duration = seconds(2.0);
 const REPLICA_TIME: Duration = seconds(0.3);
@@ -66,12 +67,16 @@ impl<H: Host> Stop<H> {
         let (host, began_at) = (&self.host, self.host.now());
         self.role.set_life(Life::Stopping);
         self.settle_transfers(began_at + SETTLED_BY).await;
+        self.await_streams(began_at + CONNECTED_BY).await;
         host.by(began_at + HANDED_OVER_BY, self.hand_over(began_at + HANDED_OVER_BY)).await;
         for life in [Life::Closing, Life::Closed] {
             self.role.set_life(life);
             host.sleep(HEARING_TIME).await;
         }
-        while host.has_requests() && host.now() < began_at + QUIET_BY {
+        // A leader that loses its quorum resigns. Replication reconnects only once a second, so the
+        // leader may lack an instance that has just started, and need this one until then.
+        let is_voter = host.candidacy() != Candidacy::Off;
+        while (is_voter || host.has_requests()) && host.now() < began_at + QUIET_BY {
             host.progress(began_at + QUIET_BY).await;
         }
         if self.role.is_master() {
@@ -92,6 +97,19 @@ impl<H: Host> Stop<H> {
         self.host.until(&self.context.changed, deadline, is_settled).await;
     }
 
+    /// Replication from an instance that has just started comes back within a second. Until then
+    /// a leader could not hear that instance ask for its vote.
+    async fn await_streams(&self, deadline: Instant) {
+        let host = &self.host;
+        let is_due = |id: &_| !host.is_down(id) && host.stream(id) == Stream::Absent;
+        while host.candidacy() == Candidacy::Leader
+            && self.replicas.others().iter().any(is_due)
+            && host.now() < deadline
+        {
+            host.progress(deadline).await;
+        }
+    }
+
     /// Only an elected leader may. Any other master would come back writable beside its successor.
     async fn hand_over(&self, deadline: Instant) {
         let (host, role, place) = (&self.host, &self.role, self.context.place());
@@ -103,8 +121,7 @@ impl<H: Host> Stop<H> {
             && obstacle(place.own()).is_none()
         {
             host.log(Level::Info, "this master is stopping, and hands over first", &[]);
-            // It logs its own failure.
-            _ = self.switchover.switch_over(None, deadline - host.now()).await;
+            self.switchover.switch_over_before_exit(deadline - host.now()).await;
         }
     }
 }

@@ -56,6 +56,8 @@ pub struct Switchover<H: Host> {
     promotion: Rc<Promotion<H>>,
     /// Tells one attempt from the next.
     number: Cell<u64>,
+    /// The process exits after this attempt.
+    is_last: Cell<bool>,
     /// Whom this instance has handed over to, unless it has been master since.
     successor: RefCell<Option<InstanceId>>,
 }
@@ -87,6 +89,7 @@ impl<H: Host> Switchover<H> {
             resignation: resignation.clone(),
             promotion: promotion.clone(),
             number: Cell::default(),
+            is_last: Cell::default(),
             successor: RefCell::default(),
         })
     }
@@ -108,6 +111,12 @@ impl<H: Host> Switchover<H> {
                 reason,
             }
         })
+    }
+
+    /// For a master that is about to exit. It logs its own failure.
+    pub async fn switch_over_before_exit(&self, timeout: Duration) {
+        self.is_last.set(!self.role.is_switching_over());
+        _ = self.switch_over(None, timeout).await;
     }
 
     async fn lead(&self, to: Option<InstanceId>, deadline: Instant) -> Result<InstanceId> {
@@ -238,7 +247,7 @@ impl<H: Host> Switchover<H> {
         self.await_near(target, host.after((deadline - host.now()) / 2)).await?;
 
         // The exit would fail a slow call anyway, so that call does not cost the others a master.
-        let is_stopping = self.role.is_stopping();
+        let is_stopping = self.is_last.get();
         let quiet_by = match is_stopping {
             true => host.after((deadline - host.now()).saturating_sub(STOP_RESERVE)),
             false => deadline,

@@ -10,6 +10,11 @@ local transfers = require('harness.transfers')
 
 local STOPS = tonumber(os.getenv('STOPS')) or 4
 
+local FOLLOWS_ALL = [[for id, peer in pairs(box.info.replication) do
+    if id ~= box.info.id and (peer.upstream or {}).status ~= 'follow' then return false end
+end
+return box.info.status == 'running']]
+
 local function check_counters(report)
     t.eq(report.failures, {})
     t.eq(report.stored, report.counts)
@@ -73,6 +78,11 @@ t.test("under a cluster config with crud's roles, no call through crud fails eit
     cluster:bootstrap()
     cluster:eval('front1', 'counters.start({ kind = "crud", has_readers = true })')
     for round = 1, STOPS do
+        for _, name in ipairs(names) do
+            t.wait(name .. ' to follow the others', function()
+                return cluster:eval(name, FOLLOWS_ALL)
+            end)
+        end
         local victim = leader()
         if round % 2 == 0 then
             victim = victim == 'east1' and 'east2' or 'east1'
@@ -81,9 +91,6 @@ t.test("under a cluster config with crud's roles, no call through crud fails eit
         t.eq(cluster:kill(victim, 'SIGTERM').exit_code, 0)
         t.eq(select(2, cluster:eval('front1', 'return counters.await_writes()')), nil)
         cluster:start({ victim }, script)
-        t.wait('it to catch up', function()
-            return cluster:eval(victim, 'return box.info.status == "running"')
-        end)
     end
     check_counters(cluster:eval('front1', 'return counters.stop()'))
 end)
@@ -182,6 +189,20 @@ t.test("a replica's subscription is no call that a stop waits for", function()
             return not require('vshard.storage.host')().has_requests()
         end)
     end)
+end)
+
+t.test('a leader hands over although one instance has only just started again', function()
+    local cluster = elected.start()
+    stop(cluster.a2)
+    cluster:start_storage(cluster.a2, true)
+    t.wait('the leader to hear from it', function()
+        return cluster.a1:exec(function(id)
+            return require('vshard.storage.state').replicaset.instances[id].view.life == 'running'
+        end, cluster.a2.id)
+    end)
+    stop(cluster.a1)
+    t.contains(cluster.a1:log(), 'has taken over as master')
+    t.lacks(cluster.a2:log() .. cluster.a3:log(), 'resigning from leader state')
 end)
 
 t.test('a write that never ends does not keep a leader from handing over', function()
