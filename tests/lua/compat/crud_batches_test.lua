@@ -206,9 +206,10 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
                 return app.run.ended, app.run.failures
             end, allowed)
         end
-        -- Batches run without a pause for as long as the step does, and then up to that total.
+        -- Up to 100 batches run beside the step, and then more up to that total. With no limit, a
+        -- slow move would let the buckets grow, and so make the next one slower still.
         local function under_load(least, step)
-            progress(1e9)
+            progress(progress() + 100)
             step()
             t.wait('the batches', function()
                 return progress(least) >= least
