@@ -34,6 +34,12 @@ local function stored(node)
         for _, name in ipairs({ '_bucket', '_func', '_priv', '_schema', 'kv' }) do
             spaces[name] = box.space[name]:select()
         end
+        -- This release adds one record, once a router has listed the buckets.
+        for place, row in ipairs(spaces._schema) do
+            if row[1] == 'vshard_bucket_count' then
+                table.remove(spaces._schema, place)
+            end
+        end
         return spaces
     end)
 end
