@@ -153,7 +153,8 @@ function Replicaset:update(view)
     self.fittest_readers = view.fittest_readers
     self:set_master(self.instances[view.master])
     local last = self.last_master and self.last_master.view
-    if last and last.is_connected and not last.trouble then
+    -- One that is about to exit denies its role too, and may well have it again after its restart.
+    if last and last.is_connected and not last.trouble and not self.last_master:is_closing() then
         self.has_resigned = not last.is_master
     end
     self:refresh()

@@ -185,22 +185,25 @@ t.test('locate_master asks, and so sees a switch that nobody announced', functio
     t.eq(locate(), { false, 'MISSING_MASTER' })
 end)
 
-t.test("a restarted master's schema can be read before its storage is configured", function()
-    local nodes = Cluster.start({ replicasets = { 1 } })
-    local router, a1 = nodes.router, nodes.a1
-    local function space_name()
-        return vshard.router.route(1).master.conn.space.kv.name
-    end
-    t.eq(router:exec(space_name), 'kv')
-    a1:kill()
-    probe.wait_no_master(router, nodes.a)
-    a1:spawn():call('box.cfg', { listen = a1.address, feedback_enabled = false })
-    probe.wait_master(router, a1)
-    t.eq(router:exec(space_name), 'kv')
-    t.ok(router:exec(function()
-        return vshard.router.route(1).master.conn.error == nil
-    end))
-end)
+for _, signal in ipairs({ 'SIGKILL', 'SIGTERM' }) do
+    local name = "a restarted master's schema can be read before its storage is configured (%s)"
+    t.test(name:format(signal), function()
+        local nodes = Cluster.start({ replicasets = { 1 } })
+        local router, a1 = nodes.router, nodes.a1
+        local function space_name()
+            return vshard.router.route(1).master.conn.space.kv.name
+        end
+        t.eq(router:exec(space_name), 'kv')
+        a1:kill(signal)
+        probe.wait_no_master(router, nodes.a)
+        a1:spawn():call('box.cfg', { listen = a1.address, feedback_enabled = false })
+        probe.wait_master(router, a1)
+        t.eq(router:exec(space_name), 'kv')
+        t.ok(router:exec(function()
+            return vshard.router.route(1).master.conn.error == nil
+        end))
+    end)
+end
 
 t.test('a router and a storage can be idled as Cartridge does it, and used again', function()
     local nodes = Cluster.start({ replicasets = { 1 }, master = 'fixed' })
