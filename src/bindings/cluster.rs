@@ -9,7 +9,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout};
 
 use super::config::Config;
 use super::{Exports, to_lua};
-use crate::config::seconds;
+use crate::protocol::time::seconds;
+use crate::routing::checks::Watcher;
 use crate::runtime::{self, Opened};
 
 /// Empty once stopped, so that its descriptors do not wait for the garbage collector.
@@ -129,10 +130,14 @@ fn poll(_: &Lua, (waits, timeout): (Vec<Table>, f64)) -> Result<Vec<bool>> {
 
 pub fn export(exports: &Exports) -> Result<()> {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    exports.function("cluster", |_, (config, features): (UserDataRef<Config>, Vec<u8>)| {
-        let cluster = runtime::cluster::Cluster::new(config.config.clone(), features);
-        Ok(as_text(cluster.map(|cluster| Cluster(Some(cluster)))))
-    })?;
+    exports.function(
+        "cluster",
+        |_, (config, features, is_storage): (UserDataRef<Config>, Vec<u8>, bool)| {
+            let watcher = if is_storage { Watcher::Storage } else { Watcher::Router };
+            let cluster = runtime::cluster::Cluster::new(watcher, config.config.clone(), features);
+            Ok(as_text(cluster.map(|cluster| Cluster(Some(cluster)))))
+        },
+    )?;
     exports.function("clock", |_, ()| Ok(ORIGIN.elapsed().as_secs_f64()))?;
     exports.function("poll", poll)
 }

@@ -174,7 +174,7 @@ enum Command {
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let value = text.parse::<f64>().ok().filter(|value| *value > 0.0);
-    value.map(vshard::config::seconds).ok_or("expected a number of seconds above 0")
+    value.map(vshard::protocol::time::seconds).ok_or("expected a number of seconds above 0")
 }
 
 fn run(command: Command, output: &Output) -> Result<Outcome, Failure> {

@@ -8,7 +8,6 @@ mod uri;
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -211,12 +210,6 @@ pub enum IdentificationMode {
     #[default]
     UuidAsKey,
     NameAsKey,
-}
-
-/// A number of seconds from a config or a caller. `math.huge` becomes a year.
-pub fn seconds(value: f64) -> Duration {
-    const YEAR: f64 = 365.0 * 86_400.0;
-    Duration::try_from_secs_f64(value.min(YEAR)).unwrap_or_default()
 }
 
 impl Config {

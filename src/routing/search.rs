@@ -11,7 +11,7 @@ use std::time::Duration;
 pub const CONFIRMATION_TIME: Duration = Duration::from_millis(100);
 
 /// With no master, everyone is asked again after a pause that grows between these. It serves
-/// instances that cannot announce a promotion.
+/// instances that cannot announce a promotion, so the others are asked only at the longest.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
@@ -34,6 +34,7 @@ struct Member {
     /// challenge, or every pause of the master would split the writes.
     is_overruled: bool,
     is_taking_over: bool,
+    announces: bool,
     term: u64,
     round_trip: Duration,
 }
@@ -92,6 +93,11 @@ impl MasterSearch {
         self.next_round = now + self.pause;
     }
 
+    /// Whether the instance would tell of its promotion unasked, until it is lost.
+    pub fn set_announces(&mut self, who: usize, announces: bool) {
+        self.members[who].announces = announces;
+    }
+
     pub fn answered(&mut self, who: usize, role: Role, asked_at: Duration, now: Duration) {
         let member = &mut self.members[who];
         let claims = role.is_master || role.is_taking_over;
@@ -111,7 +117,7 @@ impl MasterSearch {
 
     /// The instance disconnected, or missed `failover_ping_timeout`.
     pub fn lost(&mut self, who: usize, now: Duration) {
-        self.members[who].claims = false;
+        (self.members[who].claims, self.members[who].announces) = (false, false);
         if self.master == Some(who) {
             self.vacate(now);
         }
@@ -120,7 +126,8 @@ impl MasterSearch {
 
     pub fn tick(&mut self, now: Duration) {
         if self.master().is_none() && now >= self.next_round {
-            self.questions.extend(0..self.members.len());
+            let is_due = |&i: &usize| !self.members[i].announces || self.pause == LONGEST_PAUSE;
+            self.questions.extend((0..self.members.len()).filter(is_due).collect::<Vec<_>>());
             self.pause = (self.pause + self.pause / 4).min(LONGEST_PAUSE);
             self.next_round = now + self.pause;
         }
@@ -203,5 +210,16 @@ mod tests {
         assert_eq!(search.master(), None);
         search.answered(1, role(true, false), later, later);
         assert_eq!(search.master(), Some(1));
+    }
+
+    #[test]
+    fn with_no_master_an_instance_that_announces_its_promotion_is_seldom_asked() {
+        let (mut search, mut asked) = (MasterSearch::new(2, None, Duration::ZERO), [0, 0]);
+        search.set_announces(1, true);
+        while let Some(now) = search.deadline().filter(|now| now.as_secs() < 3) {
+            search.tick(now);
+            search.take_questions().into_iter().for_each(|who| asked[who] += 1);
+        }
+        assert_eq!(asked, [26, 1]);
     }
 }

@@ -16,6 +16,7 @@ use super::monitor::connect_timeout;
 use super::replicaset::{Controls, Spec, Watch};
 use super::survey::{survey, top};
 use crate::config::{Config, Endpoint, ReplicasetId};
+use crate::routing::checks::Watcher;
 use crate::routing::view::ReplicasetView;
 use crate::status::top::Query;
 
@@ -34,6 +35,7 @@ enum Errand {
 }
 
 pub struct Cluster {
+    watcher: Watcher,
     config: Arc<Config>,
     /// Optional parts of the protocol that the host can decode.
     features: Vec<u8>,
@@ -51,8 +53,9 @@ pub struct Cluster {
 
 impl Cluster {
     /// Watches nothing until [`Self::watch`] is called.
-    pub fn new(config: Arc<Config>, features: Vec<u8>) -> io::Result<Self> {
+    pub fn new(watcher: Watcher, config: Arc<Config>, features: Vec<u8>) -> io::Result<Self> {
         Ok(Self {
+            watcher,
             config,
             features,
             mailbox: Arc::new(Mailbox::new()?),
@@ -156,6 +159,7 @@ impl Cluster {
             timeouts: spec.members.iter().map(|_| Default::default()).collect(),
         });
         let watch = Watch {
+            watcher: self.watcher,
             id: id.clone(),
             serial: self.last_serial,
             spec: spec.clone(),

@@ -10,11 +10,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::{Client, SERVICE, check_name, first_result, silence, within};
 use super::introduction::Introduction;
-use crate::config::{Endpoint, Failover, InstanceId, ReplicasetId, seconds};
+use crate::config::{Endpoint, Failover, InstanceId, ReplicasetId};
 use crate::iproto::reply::Reply;
 use crate::iproto::request::Request;
 use crate::iproto::{feature, key, kind};
+use crate::protocol::time::seconds;
 use crate::protocol::wire::Life;
+use crate::routing::checks::{self, Watcher};
 use crate::routing::view::{Trouble, TroubleKind};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
@@ -22,8 +24,6 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF_AFTER_REFUSAL: Duration = Duration::from_secs(4);
 const SHORTEST_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// The search's safety net stays in place however rare the health checks are.
-const LONGEST_SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 const LONG_POLL_SECONDS: f64 = 5.0;
 /// An instance that is stopping waits for its callers to hear of each step, so it is asked often.
 const STOPPING_INTERVAL: Duration = Duration::from_millis(20);
@@ -103,7 +103,7 @@ impl Info {
 }
 
 pub enum Observation {
-    Answered { info: Info, term: u64, asked_at: Instant },
+    Answered { info: Info, term: u64, asked_at: Instant, announces: bool },
     Lag(f64),
     Trouble(Trouble),
 }
@@ -117,6 +117,7 @@ pub struct Prompts {
 }
 
 pub struct Monitor {
+    pub watcher: Watcher,
     pub number: usize,
     pub endpoint: Endpoint,
     pub failover: Failover,
@@ -166,9 +167,8 @@ impl Monitor {
         _ = self.reports.send((self.number, observation));
     }
 
-    fn interval(&self) -> Duration {
-        let interval = seconds(self.failover.interval);
-        if self.is_searching { interval.min(LONGEST_SEARCH_INTERVAL) } else { interval }
+    fn interval(&self, is_told: bool) -> Duration {
+        checks::pause(self.watcher, &self.failover, self.is_searching, is_told)
     }
 
     async fn watch(&self) -> Result<std::convert::Infallible, Trouble> {
@@ -180,7 +180,7 @@ impl Monitor {
             }
         }
         let ping_timeout = seconds(self.failover.ping_timeout);
-        let mut talk = Talk::new();
+        let mut talk = Talk::new(client.has_watchers);
         loop {
             within(ping_timeout, talk.speak(self, &mut client)).await?;
             let wake_at = talk.question.map_or(talk.next_question, |(_, at)| at + ping_timeout);
@@ -201,6 +201,7 @@ impl Monitor {
 
 /// The state of one connection: what has been asked, and what is due.
 struct Talk {
+    has_watchers: bool,
     question: Option<(u64, Instant)>,
     next_question: Instant,
     follow_up: Option<Duration>,
@@ -224,9 +225,10 @@ pub fn info_args(option: &str, timeout: f64) -> Vec<Value> {
 }
 
 impl Talk {
-    fn new() -> Self {
+    fn new(has_watchers: bool) -> Self {
         let now = Instant::now();
         Self {
+            has_watchers,
             question: None,
             next_question: now,
             follow_up: None,
@@ -247,6 +249,12 @@ impl Talk {
         self.next_question = Instant::now();
     }
 
+    /// Whether a change of its role would come as an event, or as the answer to a long poll.
+    fn is_listening(&self) -> bool {
+        let may_park = !self.is_stopping && Instant::now() >= self.next_long_poll;
+        self.has_watchers || may_park && matches!(self.known, Some((_, true)))
+    }
+
     async fn speak(&mut self, monitor: &Monitor, client: &mut Client) -> Result<(), Trouble> {
         let now = Instant::now();
         if let Some(key) = self.unacknowledged.take() {
@@ -255,10 +263,13 @@ impl Talk {
         if self.question.is_some() {
             return Ok(());
         }
+        // An instance that has refused the last question may not announce that it takes calls.
+        let is_told = self.known.is_some() && (!monitor.is_searching || self.is_listening());
+        let interval = monitor.interval(is_told);
         if now >= self.next_question {
-            let pause = self.follow_up.take().filter(|pause| *pause < monitor.interval());
+            let pause = self.follow_up.take().filter(|pause| *pause < interval);
             self.follow_up = pause.map(|pause| pause * 3);
-            self.next_question = now + pause.unwrap_or_else(|| monitor.interval());
+            self.next_question = now + pause.unwrap_or(interval);
             let mut args = info_args("extended", 0.0);
             if let Some(Value::Map(options)) = args.last_mut() {
                 options
@@ -268,7 +279,7 @@ impl Talk {
             return Ok(());
         }
         let needs_long_poll = monitor.is_searching
-            && !client.has_watchers
+            && !self.has_watchers
             && self.long_poll.is_none()
             && !self.is_stopping;
         match self.known {
@@ -282,7 +293,7 @@ impl Talk {
             Some((false, false))
                 if self.health_question.is_none() && now >= self.next_health_question =>
             {
-                self.next_health_question = now + monitor.interval() / 2;
+                self.next_health_question = now + interval / 2;
                 let args = info_args("with_health", 1.0);
                 self.health_question = Some(client.send_call(SERVICE, args).await?);
             }
@@ -304,7 +315,10 @@ impl Talk {
             match first_result::<String>(reply).as_deref() {
                 Ok("changed" | "stopping") => self.ask_now(),
                 Ok("unchanged") => {}
-                _ => self.next_long_poll = Instant::now() + monitor.interval(),
+                _ => {
+                    self.next_long_poll = Instant::now() + monitor.interval(false);
+                    self.next_question = self.next_question.min(self.next_long_poll);
+                }
             }
         }
         Ok(())
@@ -323,10 +337,13 @@ impl Talk {
         {
             self.election_term = term;
         }
-        self.ask_now();
-        if let Some((_, false)) = self.known {
-            self.follow_up = Some(FIRST_FOLLOW_UP);
+        match self.known {
+            // Its own event follows, once its role has.
+            Some((_, true)) if self.unacknowledged == Some("box.status") => return,
+            Some((_, false)) => self.follow_up = Some(FIRST_FOLLOW_UP),
+            _ => {}
         }
+        self.ask_now();
     }
 
     fn hear_answer(
@@ -354,7 +371,8 @@ impl Talk {
                     monitor.report(Observation::Lag(lag));
                 }
                 let term = info.extended.as_ref().map_or(self.election_term, |more| more.term);
-                monitor.report(Observation::Answered { info, term, asked_at });
+                let announces = info.extended.is_some() && self.is_listening();
+                monitor.report(Observation::Answered { info, term, asked_at, announces });
             }
             Err(trouble) if trouble.kind == TroubleKind::Disabled => {
                 // A storage that is starting up takes calls a moment later.

@@ -12,6 +12,7 @@ use super::introduction::Introduction;
 use super::mailbox::Mailbox;
 use super::monitor::{Monitor, Observation, Prompts};
 use crate::config::{Config, Endpoint, Failover, InstanceId, MasterMode, Replicaset, ReplicasetId};
+use crate::routing::checks::Watcher;
 use crate::routing::search::{MasterSearch, Role};
 use crate::routing::view::{InstanceView, LastWord, ReplicasetView, TroubleKind};
 
@@ -50,6 +51,7 @@ pub struct Controls {
 
 #[derive(Clone)]
 pub struct Watch {
+    pub watcher: Watcher,
     pub id: ReplicasetId,
     /// Tells this watch's views from those of the one that it replaced.
     pub serial: u64,
@@ -83,6 +85,7 @@ impl Watch {
             instances.push(known.map(|(_, view)| view.clone()).unwrap_or_default());
             prompts.push(Arc::new(Prompts::default()));
             let monitor = Monitor {
+                watcher: self.watcher,
                 number,
                 endpoint: endpoint.clone(),
                 failover: self.spec.failover,
@@ -148,7 +151,8 @@ impl Watch {
             Observation::Lag(lag) => {
                 instance.is_lagging = lag > self.spec.failover.replica_lag_limit
             }
-            Observation::Answered { info, term, asked_at } => {
+            Observation::Answered { info, term, asked_at, announces } => {
+                search.set_announces(number, announces);
                 self.controls.timeouts[number].store(0, Relaxed);
                 let is_taking_over = info.is_taking_over();
                 let life = info.extended.as_ref().and_then(|more| more.life);
@@ -174,6 +178,7 @@ impl Watch {
             // A disabled master stays master, so that callers learn why it refuses them.
             // It cannot confirm, so it loses to any challenger.
             Observation::Trouble(trouble) if trouble.kind == TroubleKind::Disabled => {
+                search.set_announces(number, false);
                 instance.is_connected = true;
                 instance.trouble = Some(trouble);
             }
@@ -216,6 +221,7 @@ mod tests {
         let (id, replicaset) = config.sharding.iter().next().unwrap();
         let mailbox = Arc::new(Mailbox::new().unwrap());
         let watch = Watch {
+            watcher: Watcher::Router,
             id: id.clone(),
             serial: 1,
             introduction: Arc::default(),

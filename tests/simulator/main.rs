@@ -200,6 +200,16 @@ fn an_idle_storage_is_no_busier_in_a_larger_cluster() {
 }
 
 #[test]
+fn an_idle_instance_gets_a_check_a_second_from_each_router_and_few_from_storages() {
+    for (replicasets, routers) in [(4, 1), (100, 100)] {
+        let (from_routers, from_storages) = scale::idle_checks(replicasets, routers);
+        assert_eq!(from_routers, routers as f64);
+        // Three instances of its own replicaset, and the one that runs the rebalancer.
+        assert!((from_storages - 0.4).abs() < 1e-9, "{from_storages}");
+    }
+}
+
+#[test]
 #[ignore = "it takes a minute and a gigabyte: `make scale` runs it"]
 fn a_thousand_replicasets_with_a_million_buckets_converge() {
     for replicasets in [10, 100, 1000] {

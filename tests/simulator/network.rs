@@ -368,6 +368,9 @@ impl Network for Process {
         deadline: Instant,
     ) -> Result<Socket> {
         let host = instance.map(|id| number(id.as_str()));
+        if self.world.storage(self.id).is_some() {
+            self.note_use(number(replicaset.as_str()));
+        }
         self.socket(number(replicaset.as_str()), host, deadline.as_secs()).await
     }
 

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::hint::black_box;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -10,9 +11,10 @@ use vshard::rebalancer::balance::{Load, Loads};
 use vshard::rebalancer::plan::plan;
 use vshard::rebalancer::select::{Masters, deciding_replicasets, select};
 
+use crate::process::Process;
 use crate::scenario::cluster;
-use crate::scheduler::Time;
-use crate::world::{World, replicaset_id};
+use crate::scheduler::{HostId, Time};
+use crate::world::{SEATS, World, replicaset_id};
 
 /// Two rounds of an idle rebalancer.
 const IDLE_TIME: Time = 60.0;
@@ -85,6 +87,33 @@ pub fn run(replicasets: usize, buckets: usize, job: Job) -> Cost {
     });
     assert_eq!(outcome.violation, None);
     cost.get()
+}
+
+/// The checks that the busiest instance of an idle cluster gets in a second, from the routers and
+/// from the storages.
+pub fn idle_checks(replicasets: usize, routers: usize) -> (f64, f64) {
+    let rates = Rc::new(Cell::new((0.0, 0.0)));
+    let result = rates.clone();
+    let config = cluster(replicasets, replicasets);
+    let world = World::new(Rng::with_seed(0), config, replicasets, routers);
+    let outcome = world.run(u64::MAX, async move |world| {
+        world.start_cluster();
+        world.sleep(5.0).await;
+        let rate = |r: usize, hosts: Range<HostId>| -> f64 {
+            let is_watching = |watcher: &Process| {
+                let storage = world.storage(watcher.id);
+                watcher.id / SEATS == r || storage.is_none_or(|it| it.needs(&replicaset_id(r)))
+            };
+            let watchers = hosts.filter_map(|host| world.process(host)).filter(is_watching);
+            watchers.map(|watcher| watcher.check_pause(r).recip()).sum()
+        };
+        let most = |hosts: Range<HostId>| {
+            (0..replicasets).map(|r| rate(r, hosts.clone())).fold(0.0, f64::max)
+        };
+        result.set((most(world.routers()), most(0..world.routers().start)));
+    });
+    assert_eq!(outcome.violation, None);
+    rates.get()
 }
 
 fn best_time<T>(work: impl Fn() -> T) -> Duration {

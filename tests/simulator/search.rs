@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use vshard::protocol::wire::Life;
+use vshard::routing::checks::{self, Watcher};
 use vshard::routing::search::{MasterSearch, Role};
 use vshard::routing::view::LastWord;
 use vshard::storage::host::{Loss, RoleState};
@@ -38,6 +39,7 @@ pub struct Watch {
     members: Vec<HostId>,
     search: MasterSearch,
     monitors: [Monitor; SEATS],
+    checked_at: Time,
 }
 
 impl Watch {
@@ -73,7 +75,7 @@ impl World {
         let watchers = self.groups[host / SEATS].watchers.borrow().clone();
         for watcher in watchers.into_iter().filter_map(|watcher| self.process(watcher)) {
             if is_quiet || self.misfortune(self.faults.slow_percent) {
-                let check_at = self.now() + self.up_to(watcher.edition().config.failover.interval);
+                let check_at = self.now() + self.up_to(watcher.check_pause(host / SEATS));
                 watcher.spawn_at(check_at, async move |watcher| watcher.prompt(host, false));
             } else {
                 watcher.prompt(host, false);
@@ -83,6 +85,25 @@ impl World {
 }
 
 impl Process {
+    /// Between two checks of a replicaset's instances that nothing prompts.
+    pub fn check_pause(&self, r: usize) -> Time {
+        let (edition, is_router) = (self.edition(), self.id >= self.world.routers().start);
+        let watcher = if is_router { Watcher::Router } else { Watcher::Storage };
+        let is_searching = edition.fixed_masters[r].is_none();
+        checks::pause(watcher, &edition.config.failover, is_searching, true).as_secs_f64()
+    }
+
+    /// A storage checks a replicaset as often as a router does while it is using it.
+    pub fn note_use(&self, r: usize) {
+        let (now, interval) = (self.now(), self.edition().config.failover.interval);
+        let mut watches = self.watches.borrow_mut();
+        if let Some(watch) = watches.get_mut(&r).filter(|it| now >= it.checked_at + interval) {
+            watch.checked_at = now;
+            drop(watches);
+            self.search_again(r);
+        }
+    }
+
     /// Asking starts the search.
     pub fn master(&self, r: usize) -> Option<HostId> {
         self.edition.borrow().fixed_masters[r].or_else(|| {
@@ -117,7 +138,12 @@ impl Process {
         let known = watches.get(&r).and_then(Watch::master);
         let master = members.iter().position(|member| Some(*member) == known);
         let search = MasterSearch::new(members.len(), master, Duration::from_secs_f64(self.now()));
-        let mut watch = Watch { members: members.clone(), search, monitors: Default::default() };
+        let mut watch = Watch {
+            members: members.clone(),
+            search,
+            monitors: Default::default(),
+            checked_at: self.now(),
+        };
         // A run begins with a cluster that has been up for a while.
         for (number, &host) in members.iter().enumerate().filter(|_| self.now() == 0.0) {
             let is_master = self.world.leader(r) == host;

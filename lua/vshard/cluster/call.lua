@@ -385,6 +385,9 @@ function call.perform(replicaset, request, link, outcome, value)
         if recheck then
             replicaset:recheck()
         end
+        if failure == 'not_master' then
+            replicaset:connect_candidates()
+        end
         if not is_write then
             choice.pass_over(request, link.instance)
             request.prefers_master = request.prefers_master or failure == 'behind'

@@ -17,7 +17,7 @@ local SURVEY_GRACE = 10
 ---@class vshard.ClusterEvents
 ---@field master_changed fun(of: vshard.Replicaset, new: vshard.Instance?, old: vshard.Instance?)
 ---@field updated fun() After news of any replicaset.
----@field is_needed? fun(replicaset: vshard.Replicaset): boolean Without it, all are watched.
+---@field is_needed? fun(replicaset: vshard.Replicaset): boolean A storage's. Routers watch all.
 
 ---@class vshard.Cluster
 ---@field config vshard.Config
@@ -39,7 +39,7 @@ local Cluster = require('vshard.reload').class('Cluster')
 ---@return vshard.Cluster
 function Cluster.new(name, config, events)
     local cluster = setmetatable({
-        native = assert(native.cluster(config.native, host.wire.features)),
+        native = assert(native.cluster(config.native, host.wire.features, events.is_needed ~= nil)),
         events = events,
         replicasets = {},
         opening = {},

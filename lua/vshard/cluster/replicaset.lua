@@ -42,6 +42,7 @@ local RESTART_TIME = 10
 ---@field private has_resigned? boolean That one has since said that it is not master.
 ---@field private switching_until? number
 ---@field private reconnected_at number
+---@field private checked_at? number
 local Replicaset = require('vshard.reload').class('Replicaset')
 
 ---@param cluster vshard.Cluster
@@ -218,11 +219,19 @@ function Replicaset:refresh()
     self.changed:broadcast()
 end
 
----Has the runtime watch the replicaset. A storage watches only those that it is using.
+---Has the runtime watch the replicaset. A storage watches only those that it is using, and checks
+---them as often as a router does only while it is: see src/routing/checks.rs.
 function Replicaset:demand()
-    self.used_at = host.clock()
+    local cluster, now = self.cluster, host.clock()
+    self.used_at = now
     if not self.is_watched and not self.is_removed then
-        self.is_watched = assert(self.cluster.native:watch(self.id))
+        self.is_watched, self.checked_at = assert(cluster.native:watch(self.id)), now
+    elseif
+        cluster.events.is_needed
+        and now >= (self.checked_at or 0) + cluster.config.options.failover.interval
+    then
+        self.checked_at = now
+        self:recheck()
     end
 end
 
@@ -249,7 +258,10 @@ end
 ---unless one of them turned us away: that one would only do so again.
 function Replicaset:hurry()
     local should_reconnect = host.clock() > self.reconnected_at + RECONNECT_PAUSE
+    -- Our storages announce their changes, so a stream of waiting calls need not keep asking.
+    local should_ask = should_reconnect
     for _, instance in pairs(self.instances) do
+        should_ask = should_ask or not (instance.view.is_ours or instance:is_down())
         local trouble = instance:is_down() and instance.view.trouble
         if trouble and trouble.kind ~= 'unreachable' and not trouble.wrong_name then
             should_reconnect = false
@@ -258,7 +270,9 @@ function Replicaset:hurry()
     if should_reconnect then
         self.reconnected_at = host.clock()
     end
-    self.cluster.native:recheck(self.id, should_reconnect)
+    if should_ask then
+        self.cluster.native:recheck(self.id, should_reconnect)
+    end
 end
 
 ---Opens links to those that may become master, so that a waiting write can leave at once.
