@@ -103,6 +103,7 @@ fn large_transfer(transfer: &LargeTransfer) -> String {
     let LargeTransfer { bucket, source, destination, rows, total_rows, backlog, .. } = transfer;
     let phase = match transfer.phase {
         TransferPhase::Preparing => "preparing".to_owned(),
+        TransferPhase::Copying if *total_rows == 0 => format!("{} rows copied", HumanCount(*rows)),
         TransferPhase::Copying => {
             format!("{} of {} rows copied", HumanCount(*rows), HumanCount(*total_rows))
         }

@@ -55,10 +55,15 @@ pub trait Peers: Network {
         deadline: Instant,
     ) -> Result<Self::Link> {
         let link = self.connect(replicaset, instance, deadline).await?;
+        self.identify(&link, deadline).await.map(|()| link)
+    }
+
+    /// Learns the link's kind, unless that is known.
+    async fn identify(&self, link: &Self::Link, deadline: Instant) -> Result {
         if link.kind().is_none() {
-            link.set_kind(identify(self, &link, deadline).await?);
+            link.set_kind(ask_kind(self, link, deadline).await?);
         }
-        Ok(link)
+        Ok(())
     }
 
     /// The same, to an instance that can take part in a transfer.
@@ -130,7 +135,7 @@ fn usable<L: Link>(link: L) -> Result<L> {
     }
 }
 
-async fn identify<N: Network>(network: &N, link: &N::Link, deadline: Instant) -> Result<Kind> {
+async fn ask_kind<N: Network>(network: &N, link: &N::Link, deadline: Instant) -> Result<Kind> {
     let options = Some(InfoOptions { extended: true });
     if network.ask(link, deadline, Info { options }).await?.is_ours() {
         return Ok(Kind::Ours);

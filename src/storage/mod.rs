@@ -138,8 +138,16 @@ impl<H: Host> Storage<H> {
         let recovery = Recovery::new(&context, &role, &records, &replicas, &inquiry);
         let restater = Restater::new(&context, &role, &records, &replicas);
         let views = Views::new(&context, &role, &records);
-        let collector =
-            Collector::new(&context, &role, &records, &replicas, &late_writes, &inquiry, &views);
+        let collector = Collector::new(
+            &context,
+            &role,
+            &records,
+            &replicas,
+            &leases,
+            &late_writes,
+            &inquiry,
+            &views,
+        );
         let sessions = SessionReads::new(&context, &role, &records, &leases);
         let witnesses = Witnesses::new(&context, &leases, &sessions);
         let turns = Turns::new(&context, &role, &records, &collector, &witnesses);
@@ -181,7 +189,7 @@ impl<H: Host> Storage<H> {
         let election = QuickElection::new(&context, &role, &replicas);
         let stop = Stop::new(&context, &role, &records, &replicas, &turns, &intakes, &switchover);
         let sizes = Sizes::new(&context, &role, &records);
-        let mover = Mover::new(&context, &role, &records, &sender);
+        let mover = Mover::new(&context, &role, &records, &collector, &sender);
         let loads = LoadReporter::new(&context, &role, &records, &catch_up, &recovery, &mover);
         let rebalancer = Rebalancer::new(&context, &role, &mover);
         let bootstrap = Bootstrap::new(&context, &role, &replicas, &catch_up);
@@ -277,7 +285,7 @@ impl<H: Host> Storage<H> {
     pub fn reconcile(&self) {
         self.missing.count_late_changes();
         let (is_open, role) = (self.context.is_open(), &self.role);
-        let is_master = is_open && role.is_master() && !role.is_taking_over();
+        let is_master = is_open && role.is_master() && self.take_over.is_over();
         self.ownership.run();
         self.catch_up.run_if(is_master && !role.is_caught_up());
         self.recovery.run_if(is_master);
@@ -285,7 +293,9 @@ impl<H: Host> Storage<H> {
         self.receipts.run_if(is_master);
         self.restater.run_if(is_master && role.is_caught_up());
         self.mover.run_mover();
-        self.rebalancer.place_rebalancer(is_open);
+        let is_new_master = role.is_master() && !is_master;
+        let may_run = !is_new_master || self.rebalancer.service.is_running();
+        self.rebalancer.place_rebalancer(is_open && may_run);
         self.context.changed.announce();
     }
 
@@ -337,6 +347,9 @@ impl<H: Host> Storage<H> {
 
     /// Has the service of that name take its next step now.
     pub fn wake(&self, name: &str) {
+        if name == self.collector.service.name() {
+            self.collector.delay.end();
+        }
         self.services().into_iter().filter(|s| s.name() == name).for_each(Service::wake);
     }
 

@@ -24,7 +24,7 @@ const PLAIN_BLOCK: [u8; 4] = [0xd5, 0xba, 0x0b, 0xab];
 const COMPRESSED_BLOCK: [u8; 4] = [0xd5, 0xba, 0x0b, 0xba];
 const END_OF_FILE: [u8; 4] = [0xd5, 0x10, 0xad, 0xed];
 /// One call reads about this much, which holds the thread for a millisecond or two.
-const STEP_BYTES: u64 = 1 << 20;
+const STEP_BYTES: u64 = 256 * 1024;
 const BUFFER_BYTES: usize = 32 * 1024;
 
 /// A vclock with its component 0, which counts the changes that are not replicated.

@@ -68,7 +68,13 @@ impl RowReader for Process {
 
     fn spaces(&self) -> Vec<Space> {
         let hides_writes = self.world.faults.hides_writes;
-        vec![Space { name: SPACE.to_owned(), is_logged: true, hides_writes, has_receipts: false }]
+        vec![Space {
+            name: SPACE.to_owned(),
+            is_logged: true,
+            is_on_disk: false,
+            hides_writes,
+            has_receipts: false,
+        }]
     }
 
     fn check_spaces(&self, _: &[String]) -> Result {
@@ -140,6 +146,17 @@ impl RowReader for Process {
 
 impl RowWriter for Process {
     type Eraser = BucketId;
+
+    fn slice_rows(&self, _: &str) -> usize {
+        if self.world.chance(30) { 1 } else { usize::MAX }
+    }
+
+    async fn make_way(&self) -> Result {
+        if self.world.chance(30) {
+            self.sleep(self.world.delay()).await;
+        }
+        Ok(())
+    }
 
     async fn store_rows(
         &self,

@@ -189,6 +189,14 @@ impl RowReader for LuaHost {
 impl RowWriter for LuaHost {
     type Eraser = Closing;
 
+    fn slice_rows(&self, space: &str) -> usize {
+        self.0.call("slice_rows", space)
+    }
+
+    async fn make_way(&self) -> Result {
+        self.0.effect("make_way", ()).await.map(drop)
+    }
+
     async fn store_rows(
         &self,
         space: &str,

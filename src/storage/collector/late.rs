@@ -68,6 +68,7 @@ pub struct LateWrites<H: RecordStore + RowWriter + Scales + WriteLog> {
     /// The primary keys of the rows that were found and saved since the owners were last asked.
     present: RefCell<BTreeSet<(Index, Key)>>,
     found_count: Cell<usize>,
+    has_saved: Cell<bool>,
 }
 
 impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
@@ -81,7 +82,13 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
             absent: RefCell::default(),
             present: RefCell::default(),
             found_count: Cell::default(),
+            has_saved: Cell::default(),
         })
+    }
+
+    /// Whether there has been a late write since this instance started.
+    pub fn has_saved(&self) -> bool {
+        self.has_saved.get()
     }
 
     /// Grows when a late row is found that has not been deleted yet.
@@ -363,6 +370,7 @@ impl<H: RecordStore + RowWriter + Scales + WriteLog> LateWrites<H> {
     }
 
     async fn save(&self, late: Vec<LateRows>) -> Result {
+        self.has_saved.update(|has_saved| has_saved || !late.is_empty());
         if late.is_empty() { Ok(()) } else { self.host.save_late_rows(late).await }
     }
 

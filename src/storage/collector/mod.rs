@@ -4,6 +4,7 @@
 //! An emptied record stays until every replica has it. An instance that is gone may bring more of
 //! the bucket's rows when it returns, or as a master may have written that record itself.
 
+pub mod delay;
 pub mod late;
 
 use std::cell::{Cell, LazyCell, RefCell};
@@ -17,12 +18,14 @@ use crate::protocol::error::{Error, Result};
 use crate::protocol::time::{FOREVER, Instant, seconds};
 use crate::protocol::wait::Wait;
 use crate::protocol::wire::{BucketTestGc, InUse, Urgency};
+use crate::storage::collector::delay::Delay;
 use crate::storage::collector::late::LateWrites;
 use crate::storage::context::service::{Next, Service};
 use crate::storage::context::{Context, This};
 use crate::storage::host::{Change, Host};
 use crate::storage::records::Records;
 use crate::storage::recovery::ask::Inquiry;
+use crate::storage::replication::lease::Leases;
 use crate::storage::replication::replicas::{Pacer, Replicas};
 use crate::storage::replication::survivors::Reach;
 use crate::storage::role::{Epoch, Role};
@@ -34,6 +37,8 @@ const RECORD_TIME: Duration = seconds(1.0);
 /// Views that keep a bucket are looked at this often, or while something waits for it this often.
 const VIEW_PAUSE: Duration = seconds(1.0);
 const URGENT_PAUSE: Duration = seconds(0.025);
+/// While deleting is delayed, late writes and the reasons to end the delay are looked for this often.
+const DELAY_PAUSE: Duration = seconds(0.2);
 /// Records that are deleted in one transaction.
 const BATCH: usize = 100;
 /// A job that is still adding rows to a bucket after so many passes over it leaves them as strays.
@@ -49,6 +54,8 @@ pub struct Collector<H: Host> {
     late_writes: Rc<LateWrites<H>>,
     inquiry: Rc<Inquiry<H>>,
     views: Rc<Views<H>>,
+    pub delay: Delay<H>,
+    reviewed_at: Cell<Instant>,
     /// Until when something waits for the rows of each bucket to go, or under `None` for all.
     waiters: RefCell<BTreeMap<Option<BucketId>, Instant>>,
     /// The last step left a bucket for a view's sake.
@@ -65,11 +72,13 @@ pub struct Collector<H: Host> {
 }
 
 impl<H: Host> Collector<H> {
+    #[expect(clippy::too_many_arguments, reason = "it is handed each part that it uses")]
     pub fn new(
         context: &Rc<Context<H>>,
         role: &Rc<Role<H>>,
         records: &Rc<Records<H>>,
         replicas: &Rc<Replicas<H>>,
+        leases: &Rc<Leases<H>>,
         late_writes: &Rc<LateWrites<H>>,
         inquiry: &Rc<Inquiry<H>>,
         views: &Rc<Views<H>>,
@@ -84,6 +93,8 @@ impl<H: Host> Collector<H> {
             late_writes: late_writes.clone(),
             inquiry: inquiry.clone(),
             views: views.clone(),
+            delay: Delay::new(&context.host, leases, late_writes),
+            reviewed_at: Cell::default(),
             waiters: RefCell::default(),
             is_waiting_for_views: Cell::default(),
             service: Service::new("gc"),
@@ -139,7 +150,15 @@ impl<H: Host> Collector<H> {
     /// map-reduce call.
     pub fn hurry(&self, id: Option<BucketId>, until: Instant) {
         let earlier = self.waiters.borrow_mut().insert(id, until);
-        if self.is_waiting_for_views.get() && earlier.is_none_or(|end| end <= self.host.now()) {
+        let is_news = earlier.is_none_or(|end| end <= self.host.now());
+        if self.delay.end() || self.is_waiting_for_views.get() && is_news {
+            self.service.wake();
+        }
+    }
+
+    /// Whether this master is sending one batch after another, with no pause between them.
+    pub fn set_sending(&self, is_sending: bool) {
+        if self.delay.set_sending(is_sending) {
             self.service.wake();
         }
     }
@@ -287,6 +306,17 @@ impl<H: Host> Collector<H> {
         self.late_writes.begin(&self.context.place(), ids).await
     }
 
+    /// Buckets that are waiting to come back go first.
+    fn take_batch(&self, garbage: &mut Vec<BucketId>) -> Vec<BucketId> {
+        let is_awaited = |id: &mut BucketId| self.waiters.borrow().contains_key(&Some(*id));
+        let awaited: Vec<_> = garbage.extract_if(.., is_awaited).take(BATCH).collect();
+        if awaited.is_empty() {
+            garbage.drain(..BATCH.min(garbage.len())).collect()
+        } else {
+            awaited
+        }
+    }
+
     /// Returns why a bucket could not be emptied, if one could not.
     async fn delete_garbage(&self, epoch: Epoch) -> Result<Option<String>> {
         let (pacer, mut problem) = (Pacer::default(), None);
@@ -297,8 +327,9 @@ impl<H: Host> Collector<H> {
         let is_everywhere = !garbage.is_empty()
             && self.role.is_caught_up()
             && self.replicas.reach(self.host.after(RECORD_TIME)).await == Reach::All;
-        for batch in garbage.chunks(BATCH) {
-            problem = problem.or(self.empty_garbage(epoch, batch, &pacer).await);
+        while !garbage.is_empty() {
+            let batch = self.take_batch(&mut garbage);
+            problem = problem.or(self.empty_garbage(epoch, &batch, &pacer).await);
             if is_everywhere {
                 let emptied = self.emptied();
                 let ids = batch.iter().filter(|id| emptied.binary_search(id).is_ok());
@@ -330,6 +361,20 @@ impl<H: Host> Collector<H> {
         Ok(())
     }
 
+    /// `None` unless deleting is delayed.
+    async fn step_of_delay(&self) -> Option<Next> {
+        let (now, due_at) = (self.host.now(), self.reviewed_at.get() + DELAY_PAUSE);
+        if self.delay.is_on() && now < due_at {
+            return Some(Next::after(due_at - now));
+        } else if self.delay.review() && self.save_late_writes(&[]).await.is_err() {
+            self.delay.end();
+        }
+        self.delay.is_on().then(|| {
+            self.reviewed_at.set(now);
+            Next::after(DELAY_PAUSE)
+        })
+    }
+
     async fn collector_step(&self) -> Next {
         let has_work = || {
             self.records
@@ -342,6 +387,9 @@ impl<H: Host> Collector<H> {
         let Ok(epoch) = self.role.right_to_settle() else {
             return Next::retry(self.find_emptied().await.err().map(|e| self.host.describe(&e)));
         };
+        if let Some(next) = self.step_of_delay().await {
+            return next;
+        }
         self.service.set_activity("collecting");
         let as_text = |outcome: Result<_>| outcome.unwrap_or_else(|e| Some(self.host.describe(&e)));
         // What stops sent buckets must not keep the garbage.

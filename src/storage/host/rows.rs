@@ -27,6 +27,7 @@ pub struct Chunk {
 pub struct Space {
     pub name: String,
     pub is_logged: bool,
+    pub is_on_disk: bool,
     /// Reads do not show a write until it is committed, which may be long after it was logged.
     pub hides_writes: bool,
     /// It is ours, and not the application's.
@@ -117,6 +118,10 @@ pub trait RowWriter: Tasks {
     /// Dropping it closes it.
     type Eraser;
 
+    /// So many rows of the space can be stored without keeping calls waiting for long.
+    fn slice_rows(&self, space: &str) -> usize;
+    /// Lets the calls that are waiting run, if rows have just been stored.
+    async fn make_way(&self) -> Result;
     /// Stores rows in one transaction, and counts them. A row of the `replaceable` buckets gives
     /// way: to one with its primary key, or by a deletion that the log tells as a side effect.
     async fn store_rows(

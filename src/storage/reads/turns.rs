@@ -304,6 +304,7 @@ impl<H: Host> Turns<H> {
         wait_until: Instant,
     ) -> Result<bool> {
         self.sessions.borrow_mut().entry(session).or_default();
+        self.collector.delay.note_map_call();
         if !self.enter(Kind::Reference, wait_until).await {
             return Ok(false);
         }

@@ -19,6 +19,7 @@ use crate::protocol::wait::{Finally, Wait};
 use crate::protocol::wire::{Choice, Routes};
 use crate::rebalancer::by_hand::ByHand;
 use crate::rebalancer::plan::fits_batch;
+use crate::storage::collector::Collector;
 use crate::storage::context::service::{Next, Service};
 use crate::storage::context::{Context, This};
 use crate::storage::host::Host;
@@ -92,6 +93,7 @@ pub struct Mover<H: Host> {
     context: Rc<Context<H>>,
     role: Rc<Role<H>>,
     records: Rc<Records<H>>,
+    collector: Rc<Collector<H>>,
     sender: Rc<Sender<H>>,
     pub service: Rc<Service>,
     routes: RefCell<Routes>,
@@ -115,6 +117,7 @@ impl<H: Host> Mover<H> {
         context: &Rc<Context<H>>,
         role: &Rc<Role<H>>,
         records: &Rc<Records<H>>,
+        collector: &Rc<Collector<H>>,
         sender: &Rc<Sender<H>>,
     ) -> Rc<Self> {
         This::make(|this| Self {
@@ -123,6 +126,7 @@ impl<H: Host> Mover<H> {
             context: context.clone(),
             role: role.clone(),
             records: records.clone(),
+            collector: collector.clone(),
             sender: sender.clone(),
             service: Service::new("routes_applier"),
             routes: RefCell::default(),
@@ -370,6 +374,8 @@ impl<H: Host> Mover<H> {
             // Waiting here, it still drops its routes at a new config.
             let due_at =
                 if self.sender.snapshots.holds_moves() { now + HOLD_PAUSE } else { due_at };
+            let is_paced = self.context.place().config.rebalancer_max_bytes_per_second.is_some();
+            self.collector.set_sending(due_at <= now && !is_paced);
             if due_at > now {
                 return Next { pause: Some(due_at - now), problem: self.sender_blocker() };
             }
@@ -379,6 +385,7 @@ impl<H: Host> Mover<H> {
             self.send_some(&destination, left).await;
         }
         if !self.has_routes() {
+            self.collector.set_sending(false);
             self.service.stop();
             self.context.changed.announce();
         }

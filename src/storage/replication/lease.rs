@@ -39,6 +39,7 @@ pub struct Leases<H: RecordStore + Replication + RoleControl> {
     /// The last request for one got no answer.
     is_master_silent: Cell<bool>,
     granted: RefCell<BTreeMap<InstanceId, Instant>>,
+    has_lent: Cell<bool>,
     /// Any instance may hold an earlier master's lease until then.
     inherited_until: Cell<Instant>,
     /// A position that covers the lock of every bucket that has left.
@@ -61,6 +62,7 @@ impl<H: RecordStore + Replication + RoleControl> Leases<H> {
             is_asking: Cell::default(),
             is_master_silent: Cell::default(),
             granted: RefCell::default(),
+            has_lent: Cell::default(),
             inherited_until: Cell::default(),
             last_lock: RefCell::default(),
         })
@@ -95,6 +97,7 @@ impl<H: RecordStore + Replication + RoleControl> Leases<H> {
             self.last_lock.borrow().clone()
         };
         if self.replicas.others().contains(&holder) {
+            self.has_lent.set(true);
             self.granted.borrow_mut().insert(holder, self.host.after(LEASE_TIME));
         } else if holder != self.context.place().instance {
             return Err(Error::ReplicaIsBehind {
@@ -103,6 +106,11 @@ impl<H: RecordStore + Replication + RoleControl> Leases<H> {
             });
         }
         Ok(Position { vclock })
+    }
+
+    /// Whether a replica has taken a lease from this instance since it started.
+    pub fn has_lent(&self) -> bool {
+        self.has_lent.get()
     }
 
     async fn ask_for_lease(&self, holder: InstanceId, deadline: Instant) -> Result<Position> {

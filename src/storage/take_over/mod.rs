@@ -4,13 +4,13 @@
 pub mod catch_up;
 pub mod missing;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::{Either, join_all, select};
+use futures_util::future::{Either, join, join_all, select};
 
 use crate::config::InstanceId;
 use crate::protocol::error::Origin;
@@ -35,7 +35,7 @@ const TICK: Duration = seconds(0.01);
 /// One request waits at most this long at the other end.
 const ROUND_TIME: Duration = seconds(1.0);
 /// A new master serves the writes that have waited for it before it starts its services.
-const HEAD_START: Duration = seconds(0.005);
+const HEAD_START: Duration = seconds(0.02);
 
 /// What another instance has said.
 #[derive(Clone, Default)]
@@ -57,6 +57,8 @@ pub struct TakeOver<H: RecordStore + Replication + RoleControl> {
     replicas: Rc<Replicas<H>>,
     missing: Rc<Missing<H>>,
     replies: RefCell<BTreeMap<InstanceId, Reply>>,
+    /// The epoch whose services are held back for that time.
+    head_start: Cell<Option<Epoch>>,
 }
 
 impl<H: RecordStore + Replication + RoleControl> TakeOver<H> {
@@ -74,6 +76,7 @@ impl<H: RecordStore + Replication + RoleControl> TakeOver<H> {
             replicas: replicas.clone(),
             missing: missing.clone(),
             replies: RefCell::default(),
+            head_start: Cell::default(),
         })
     }
 
@@ -117,10 +120,18 @@ impl<H: RecordStore + Replication + RoleControl> TakeOver<H> {
             let lacking = others.into_iter().zip(lacking).filter_map(|(id, has)| Some((id, has?)));
             self.missing.go_without(epoch, lacking.collect()).await;
         }
+        self.head_start.set(Some(epoch));
+        let head_start = Finally(|| self.head_start.update(|it| it.filter(|&it| it != epoch)));
         drop(serve);
         self.host.sleep(HEAD_START).await;
+        drop(head_start);
         self.context.reconcile();
         self.missing.await_missing(epoch).await;
+    }
+
+    /// Whether it has taken over, and has had time for the writes that were waiting.
+    pub fn is_over(&self) -> bool {
+        !self.role.is_taking_over() && self.head_start.get() != Some(self.role.epoch())
     }
 
     /// Returns the instance's position if that has not been reached.
@@ -166,13 +177,17 @@ impl<H: RecordStore + Replication + RoleControl> TakeOver<H> {
                 self.context.changed.announce();
             }
         };
-        let Ok(link) = host.link(&self.context.place().replicaset, Some(id), deadline).await else {
+        let Ok(link) = host.connect(&self.context.place().replicaset, Some(id), deadline).await
+        else {
             return;
         };
         // The first answer comes at once, and so tells a busy instance from a silent one.
         let mut timeout = Duration::ZERO;
         loop {
-            match host.ask(&link, host.after(timeout + ROUND_TIME), Checkpoint { timeout }).await {
+            // Writes are waiting, so the two questions share a round trip.
+            let asking = host.ask(&link, host.after(timeout + ROUND_TIME), Checkpoint { timeout });
+            match join(host.identify(&link, deadline), asking).await.1 {
+                _ if matches!(link.kind(), None | Some(Kind::Old)) => return,
                 Ok(theirs) if link.kind() == Some(Kind::Ours) => {
                     return note(Reply::Final(theirs.vclock));
                 }

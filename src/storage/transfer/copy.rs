@@ -68,7 +68,8 @@ pub struct Copy<'a, 'b, H: Host> {
 }
 
 impl<H: Host> Sender<H> {
-    /// The rows of a bucket that is too large to be locked while it is copied.
+    /// The rows of a bucket that is too large to be locked while it is copied. Counting rows on
+    /// disk takes as long as reading them, so that is 0 until the status asks.
     pub(super) async fn count_if_large(&self, ids: &[BucketId]) -> Result<Option<u64>> {
         if ids.len() != 1 {
             return Ok(None);
@@ -79,6 +80,9 @@ impl<H: Host> Sender<H> {
             seen = seen.plus(Volume::of_rows(chunk.count, &chunk.rows));
         }
         drop(reader);
+        if self.host.spaces().iter().any(|space| space.is_on_disk) {
+            return Ok(Some(0));
+        }
         Ok(self.host.size(ids, u32::MAX.into()).await?.pop())
     }
 }

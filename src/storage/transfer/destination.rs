@@ -31,7 +31,7 @@ use crate::storage::records::Records;
 use crate::storage::replication::replicas::{Pacer, Replicas};
 use crate::storage::role::{Epoch, Role};
 use crate::storage::transfer::capacity::Capacity;
-use crate::storage::transfer::{Tally, Volume, checksum};
+use crate::storage::transfer::{Tally, Volume, checksum, slices};
 
 /// The longest wait for the replicas before a transfer is admitted.
 const REPLICA_TIME: Duration = seconds(30.0);
@@ -269,7 +269,9 @@ impl<H: Host> Intakes<H> {
             |(_, status): (_, Option<Status>)| !status.is_some_and(Status::is_readable);
         let is_decided = || !find_present().ok().flatten().is_some_and(is_leaving);
         let deadline = self.host.after(COLLECTION_TIME);
-        for id in self.records.select(ids, |status| status == Some(Status::Sent))? {
+        for id in
+            self.records.select(ids, |it| matches!(it, Some(Status::Sent | Status::Garbage)))?
+        {
             self.collector.hurry(Some(id), deadline);
         }
         self.host.until(&self.context.changed, deadline, is_decided).await;
@@ -372,13 +374,19 @@ impl<H: Host> Intakes<H> {
         space: String,
         rows: &Rows,
     ) -> Result {
+        let mut count = 0;
+        for slice in &slices(rows, self.host.slice_rows(&space)) {
+            self.host.make_way().await?;
+            let store = async |intake: &Intake<H>| {
+                intake.advance(IntakeStep::Open, IntakeStep::Open)?;
+                self.capacity.check_room(bucket)?;
+                self.records
+                    .write(self.host.store_rows(&space, bucket, slice, &intake.buckets))
+                    .await
+            };
+            count += self.work_on(id, store).await?;
+        }
         self.work_on(id, async |intake| {
-            intake.advance(IntakeStep::Open, IntakeStep::Open)?;
-            self.capacity.check_room(bucket)?;
-            let count = self
-                .records
-                .write(self.host.store_rows(&space, bucket, rows, &intake.buckets))
-                .await?;
             intake.tally.update(|tally| tally.with(count, rows));
             intake.mirror.borrow_mut().note(&self.host, &space, bucket, rows)?;
             Volume::of_rows(count, rows).add_to(&self.totals);

@@ -51,7 +51,7 @@ pub struct LargeTransfer {
     pub source: ReplicasetId,
     pub destination: ReplicasetId,
     pub phase: TransferPhase,
-    /// Rows copied, of those that the bucket had at the start.
+    /// Rows copied, of those that the bucket had when they were counted, or of 0 before that.
     pub rows: u64,
     pub total_rows: u64,
     /// Keys from the log, of any bucket, that have yet to be looked up.
@@ -145,8 +145,18 @@ impl<H: Host> Sender<H> {
         self.under_way.borrow().iter().any(|transfer| transfer.destination == *replicaset)
     }
 
+    fn count_rows(&self, transfer: Rc<Transfer>) {
+        if transfer.total_rows.get() == Some(0) && !transfer.is_counted.replace(true) {
+            self.this.spawn(&self.host, "count", async move |this| {
+                let sizes = this.host.size(&transfer.buckets, u32::MAX.into()).await;
+                transfer.total_rows.set(Some(sizes.unwrap_or_default().iter().sum()));
+            });
+        }
+    }
+
     pub fn large(&self, source: &ReplicasetId) -> Vec<LargeTransfer> {
         let describe = |transfer: &Rc<Transfer>| {
+            self.count_rows(transfer.clone());
             Some(LargeTransfer {
                 total_rows: transfer.total_rows.get()?,
                 bucket: transfer.buckets[0],

@@ -76,6 +76,7 @@ pub struct Transfer {
     is_bound: Cell<bool>,
     /// This and what follows are for a large bucket.
     pub(super) total_rows: Cell<Option<u64>>,
+    pub(super) is_counted: Cell<bool>,
     pub(super) phase: Cell<TransferPhase>,
     pub(super) locked_because: Cell<Option<&'static str>>,
     pub(super) backlog: RefCell<Weak<RefCell<Backlog>>>,
@@ -158,6 +159,7 @@ impl<H: Host> Sender<H> {
             held: RefCell::default(),
             is_bound: Cell::default(),
             total_rows: Cell::default(),
+            is_counted: Cell::default(),
             phase: Cell::default(),
             locked_because: Cell::default(),
             backlog: RefCell::default(),

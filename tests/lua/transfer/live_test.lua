@@ -325,6 +325,16 @@ for _, kind in ipairs({ 'previous', 'upstream' }) do
     )
 end
 
+t.test('a large vinyl bucket is counted once the status asks about it', function()
+    local cluster = start({ engine = 'vinyl' })
+    local finish = pause_copy(cluster)
+    t.eq(large_transfer(cluster).total_rows, 0)
+    t.wait('the count', function()
+        return large_transfer(cluster).total_rows == 5000
+    end)
+    t.eq({ finish() }, { true })
+end)
+
 t.test('the byte rate paces the copy itself, and the bucket takes writes meanwhile', function()
     local cluster =
         start({ config = { rebalancer_mode = 'auto', rebalancer_max_bytes_per_second = 1000 } })

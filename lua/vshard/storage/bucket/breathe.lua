@@ -6,7 +6,7 @@ local fiber = require('fiber')
 -- The clock is read once in this many rows or buckets.
 local STRIDE = 1000
 -- Seconds for which a turn of the event loop may last before a loop makes way.
-local LONGEST_TURN = 0.005
+local LONGEST_TURN = 0.001
 
 local work = 0
 

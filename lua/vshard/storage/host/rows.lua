@@ -2,6 +2,7 @@
 
 local await_commits = require('vshard.storage.host.log').await_commits
 local breathe = require('vshard.storage.bucket.breathe')
+local consts = require('vshard.consts')
 local keys = require('vshard.storage.bucket.rows.keys')
 local late_writes = require('vshard.storage.bucket.late_writes')
 local receipt_spaces = require('vshard.storage.bucket.rows.receipt_spaces')
@@ -9,12 +10,14 @@ local rows = require('vshard.storage.bucket.rows')
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
 local shard_index = require('vshard.storage.bucket.rows.shard_index')
+local slices = require('vshard.storage.bucket.rows.slices')
 local write = require('vshard.storage.bucket.rows.write')
 
 local functions = {
     check_spaces = rows.check,
     size = rows.size,
     open_rows = rows.open,
+    make_way = slices.make_way,
     store_rows = write.store,
     erase_keys = write.delete,
     open_eraser = rows.eraser,
@@ -30,6 +33,7 @@ function functions.spaces()
         spaces[i] = {
             name = space.name,
             is_logged = box.cfg.wal_mode ~= 'none' and not space.temporary,
+            is_on_disk = space.engine == 'vinyl',
             hides_writes = space.engine == 'vinyl' or box.cfg.memtx_use_mvcc_engine == true,
             has_receipts = receipt_spaces.includes(space),
         }
@@ -45,6 +49,13 @@ function functions.takes_single_rows()
         end
     end
     return true
+end
+
+---@param name string
+---@return integer
+function functions.slice_rows(name)
+    return box.space[name] and slices.rows(consts.BUCKET_EVENT.RECV, box.space[name])
+        or scan.CHUNK_ROWS
 end
 
 ---@param reader vshard.RowReader

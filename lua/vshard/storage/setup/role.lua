@@ -16,7 +16,7 @@ local LONGEST_PARKING = 5
 -- The watcher wakes this often to notice that it has been stopped.
 local WATCH_TIME = 1
 -- A new master serves the writes that have waited for it before it starts its services.
-local HEAD_START = 0.005
+local HEAD_START = 0.02
 
 local private = require('vshard.reload').keep('storage.role', {
     triggers = {
@@ -52,6 +52,7 @@ end
 
 local function broadcast()
     if box.broadcast and state.is_configured then
+        private.broadcast_config = state.config
         box.broadcast('vshard.role', {
             is_master = state.says_master,
             is_taking_over = state.is_taking_over,
@@ -75,7 +76,9 @@ end
 ---Starts or stops every service, in order, after a change of the config or of the role.
 function role.reconcile()
     role.watcher:set_running(state.replicaset.is_auto)
-    broadcast()
+    if private.broadcast_config ~= state.config then
+        broadcast()
+    end
     schema.reconcile()
     state.core:reconcile()
 end

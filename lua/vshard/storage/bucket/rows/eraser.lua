@@ -9,6 +9,7 @@ local keys = require('vshard.storage.bucket.rows.keys')
 local native = require('vshard.native').rows
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
+local slices = require('vshard.storage.bucket.rows.slices')
 local write = require('vshard.storage.bucket.rows.write')
 
 -- Triggers can keep rows or add some. Rows that are still found in this pass are given up on.
@@ -99,9 +100,10 @@ end
 function Eraser:go_on(may_write)
     while self.groups[1] do
         local group = self.groups[#self.groups]
+        local most = slices.rows(consts.BUCKET_EVENT.GC, group[1])
         if self.reader or not is_plain(group) then
             self.reader = self.reader or Reader.new({ group }, { self.id }, true)
-            self.chunk, may_write = self.reader:next(), false
+            self.chunk, may_write = self.reader:next(nil, most), false
             if self.chunk then
                 return false
             end
@@ -113,7 +115,7 @@ function Eraser:go_on(may_write)
                     return false
                 end
                 self:transact(group[1], function()
-                    return native.delete(space_id, index_id, key, scan.CHUNK_ROWS)
+                    return native.delete(space_id, index_id, key, most)
                 end)
                 may_write = false
             end

@@ -19,7 +19,8 @@ local MOST_EMPTY_READS = 200
 ---@field must_follow? boolean All earlier chunks must be stored before this one is sent.
 ---@field may_be_stale? boolean Vinyl's iterator turns to an old view once its rows are written to.
 
----@alias vshard.ChunkSource fun(): any?, integer?, integer?, string? Space, bucket, count, bytes.
+---Gives a space, a bucket, a count of at most so many rows, and their bytes.
+---@alias vshard.ChunkSource fun(most: integer): any?, integer?, integer?, string?
 
 ---@class vshard.RowReader
 ---@field private parts { group: vshard.SpaceGroup, ids: integer[] }[]
@@ -57,12 +58,12 @@ function Reader:stream(space, id)
     local space_id, index_id, key = scan.range(space, id)
     local cursor, is_over = key and scan.must(native.open(space_id, index_id, key)), not key
     self.cursor = cursor
-    return function()
+    return function(most)
         if is_over then
             return nil
         end
-        local bytes, count = scan.must(native.read(cursor, scan.CHUNK_ROWS, scan.CHUNK_BYTES))
-        is_over = count < scan.CHUNK_ROWS and #bytes < scan.CHUNK_BYTES
+        local bytes, count = scan.must(native.read(cursor, most, scan.CHUNK_BYTES))
+        is_over = count < most and #bytes < scan.CHUNK_BYTES
         return count > 0 and space or nil, id, count, bytes
     end
 end
@@ -86,9 +87,9 @@ function Reader:hold(group, ids, await_commits)
     end
     held = group.is_circular and foreign_keys.sort(group, held) or held
     local position, step = self.is_backwards and #held or 1, self.is_backwards and -1 or 1
-    return function()
+    return function(most)
         local first, encoded, size = held[position], {}, 0
-        while #encoded < scan.CHUNK_ROWS and size < scan.CHUNK_BYTES do
+        while #encoded < most and size < scan.CHUNK_BYTES do
             local row = held[position]
             if not row or row.space ~= first.space or row.bucket ~= first.bucket then
                 break
@@ -113,8 +114,9 @@ end
 ---May yield.
 ---@param await_commits? fun() Memtx hides a row as soon as its deletion begins, and a failed write
 ---brings it back unlogged. So this is called after a read that found nothing, before any yield.
+---@param most? integer Rows; a whole chunk by default.
 ---@return vshard.Chunk? chunk Nil at the end.
-function Reader:next(await_commits)
+function Reader:next(await_commits, most)
     local empty_reads = 0
     await_commits = await_commits or function() end
     while true do
@@ -140,7 +142,7 @@ function Reader:next(await_commits)
         if empty_reads == 0 then
             breathe(scan.CHUNK_ROWS)
         end
-        local space, bucket, count, bytes = self.source()
+        local space, bucket, count, bytes = self.source(most or scan.CHUNK_ROWS)
         empty_reads = empty_reads + (is_instant and count == 0 and 1 or 0)
         if space and bucket and count and bytes then
             scan.pay_for(bytes)

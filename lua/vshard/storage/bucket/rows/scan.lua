@@ -10,7 +10,6 @@ local shard_index = require('vshard.storage.bucket.rows.shard_index')
 local GARBAGE_KB = 16 * 1024
 
 local scan = {
-    -- A chunk is one transaction, which holds up every other call while it is applied.
     CHUNK_ROWS = consts.BUCKET_CHUNK_SIZE,
     -- From 128 KB on, LuaJIT asks the kernel for fresh pages for each string.
     CHUNK_BYTES = 120 * 1024,

@@ -3,6 +3,7 @@
 local atomic = require('vshard.storage.bucket.atomic')
 local breathe = require('vshard.storage.bucket.breathe')
 local buckets = require('vshard.storage.bucket.records')
+local clock = require('clock')
 local consts = require('vshard.consts')
 local errors = require('vshard.error')
 local fiber = require('fiber')
@@ -12,6 +13,7 @@ local native = require('vshard.native')
 local new_triggers = require('vshard.host.private').new_triggers
 local scan = require('vshard.storage.bucket.rows.scan')
 local schema = require('vshard.storage.bucket.rows.schema')
+local slices = require('vshard.storage.bucket.rows.slices')
 
 -- A rejected row is shown in the error unless it is larger than this.
 local SHOWN_BYTES = 4096
@@ -57,8 +59,10 @@ function write.transact(event, space, id, job)
     kept.open_on_vinyl = kept.open_on_vinyl + share
     writers[fiber.id()] = true
     local ok, result = pcall(atomic, function()
+        local began = clock.thread()
         write.on_bucket_event:run(event, id, { spaces = { space.name } })
         local count, bytes = job()
+        slices.note(event, space, count, clock.thread() - began)
         if is_own and count > 0 then
             local has_triggers = schema.has_triggers(space) or write.on_bucket_event()[1] ~= nil
             local is_delete = event == consts.BUCKET_EVENT.GC
