@@ -38,7 +38,9 @@ local SCENARIOS = {
     'grow_large',
     'grow_huge',
     'one_bucket',
+    'vinyl_bucket',
     'idle_router',
+    'idle_requests',
     'plan_bytes',
 }
 

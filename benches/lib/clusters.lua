@@ -76,12 +76,19 @@ function clusters.discover(router)
     end, 120)
 end
 
+---@class bench.Shape
+---@field replicasets integer
+---@field size integer of each
+---@field buckets? integer
+---@field engine? string
+---@field options? table
+
 ---A bootstrapped cluster of auto replicasets whose `router` knows every bucket.
 ---@param kind string
----@param shape {replicasets: integer, size: integer, buckets: integer?, options: table?}
+---@param shape bench.Shape
 ---@return table
 function clusters.start(kind, shape)
-    local cluster = Cluster.new({ kind = kind })
+    local cluster = Cluster.new({ kind = kind, engine = shape.engine })
     running[cluster] = start_sweeper(cluster.dir)
     -- The harness's own config shortens replication timeouts for the sake of tests.
     cluster.config = {

@@ -22,6 +22,9 @@ local QUIET_SECONDS = 0.3
 -- The most that upstream allows, and our default. Its own default is 1.
 local BEST_SETTINGS = { rebalancer_max_sending = 15 }
 
+-- The writes run this long before the rebalancing, for their latency at rest.
+local REST_SECONDS = 3
+
 -- Replicas catch up after each slice of the rows.
 local LOAD_SLICE = 250000
 
@@ -97,6 +100,20 @@ local function balance(cluster, buckets)
     return total == buckets and table.concat(counts, ' ') or nil
 end
 
+---Waits until the new replicaset serves its share of the buckets, and returns when it did.
+---@param cluster table
+---@param buckets integer
+---@return number
+local function wait_for_share(cluster, buckets)
+    cluster.c1.timeout = BALANCE_TIMEOUT
+    return cluster.c1:exec(function(least)
+        while box.space._bucket.index.status:count('active') < least do
+            require('fiber').sleep(0.01)
+        end
+        return require('clock').monotonic()
+    end, math.floor(buckets / #cluster.replicasets * (1 - DISBALANCE)))
+end
+
 ---Waits for the end of rebalancing, and returns when it came.
 ---@param cluster table
 ---@param buckets integer
@@ -117,7 +134,6 @@ end
 ---@param cluster table
 ---@param data bench.Data
 ---@param writes bench.Writes
----@return integer moved how many of the loaded rows are on the new replicaset
 local function verify(cluster, data, writes)
     local doubtful, owners, found = {}, {}, {}
     for i, failure in ipairs(writes.failures) do
@@ -144,15 +160,14 @@ local function verify(cluster, data, writes)
     end
     local acknowledged = writes.last - data.rows - #doubtful
     t.eq(total, { buckets = data.buckets, loaded = data.rows, written = acknowledged })
-    return found[cluster.c1].loaded
 end
 
 ---@param kind string
----@param data bench.Data
----@param write_rate number
+---@param plan bench.GrowthPlan
 ---@param options? table
 ---@return table<string, number>
-local function rebalance(kind, data, write_rate, options)
+local function rebalance(kind, plan, options)
+    local data, has_p99 = plan.data, plan.shows_p99
     local cluster = prepare(kind, data, 1, options)
     -- The rebalancer, on a1, is told last: it never meets an instance with the old config.
     cluster:apply({ cluster.router, cluster.a2, cluster.b1, cluster.b2 })
@@ -162,22 +177,30 @@ local function rebalance(kind, data, write_rate, options)
         return cluster.c1:call('vshard.storage.rebalancer_request_state')
     end)
     watch_memory(cluster)
-    clusters.run(cluster.router, 'writer.start', data, write_rate, WRITE_TIMEOUT)
+    clusters.run(cluster.router, 'writer.start', data, plan.write_rate, WRITE_TIMEOUT)
     clusters.run(cluster.router, 'writer.first_answer', cluster.a1.name)
     clusters.run(cluster.router, 'writer.first_answer', cluster.b1.name)
+    clusters.run(cluster.router, 'writer.take_p99')
+    fiber.sleep(has_p99 and REST_SECONDS or 0)
+    local p99_at_rest = clusters.run(cluster.router, 'writer.take_p99')
 
     local began = clock.monotonic()
     cluster:apply({ cluster.a1 })
+    local served = wait_for_share(cluster, data.buckets) - began
     local seconds = wait_for_balance(cluster, data.buckets) - began
 
     local writes = clusters.run(cluster.router, 'writer.stop')
+    local p99 = clusters.run(cluster.router, 'writer.take_p99')
     cluster:sync()
     local memory = extra_memory(cluster)
-    local moved = verify(cluster, data, writes)
+    verify(cluster, data, writes)
     clusters.stop(cluster)
     return {
+        served = served,
         seconds = seconds,
-        rate = moved / seconds,
+        p99 = has_p99 and p99 or nil,
+        p99_at_rest = has_p99 and p99_at_rest or nil,
+        slowdown = has_p99 and p99 / p99_at_rest or nil,
         failed = #writes.failures,
         slowest = writes.slowest * 1e3,
         memory = memory,
@@ -186,9 +209,10 @@ end
 
 ---Copies the third of the rows that rebalancing would move, until the new replica has them.
 ---@param kind string
----@param data bench.Data
+---@param plan bench.GrowthPlan
 ---@return table<string, number>
-local function plain_copy(kind, data)
+local function plain_copy(kind, plan)
+    local data = plan.data
     local cluster, buckets = prepare(kind, data, 1 / 3)
     local sources, count = { cluster.a1, cluster.b1 }, 0
     for _, node in ipairs(sources) do
@@ -211,7 +235,7 @@ local function plain_copy(kind, data)
         t.eq(clusters.run(node, 'rows.verify', data, buckets, data.rows, {}), count)
     end)
     clusters.stop(cluster)
-    return { seconds = seconds, rate = count / seconds, memory = memory }
+    return { served = seconds, memory = memory }
 end
 
 ---@class bench.GrowthPlan
@@ -219,7 +243,8 @@ end
 ---@field write_rate number writes a second
 ---@field rounds integer
 ---@field shows_defaults? boolean upstream also runs on its default settings
----@field targets {seconds: number?, rate: number?, slowest: number?, memory: number?}
+---@field shows_p99? boolean it lasts long enough for a percentile of its writes
+---@field targets {served: number?, slowest: number?, memory: number?}
 
 ---@param settings bench.Settings
 ---@param plan bench.GrowthPlan
@@ -233,23 +258,24 @@ function growth.scenario(settings, plan)
         ),
         limit = 'a plain copy of as many rows, with no writes and no deletion',
         rounds = plan.rounds,
-        limit_rounds = 1,
         is_tuned = plan.shows_defaults,
         metrics = {
             {
-                key = 'seconds',
-                label = 'Until collected (both send 15 buckets at a time)',
-                default_label = 'Until collected (both on defaults: 15 against 1)',
+                key = 'served',
+                label = 'Until the new replicaset serves its share',
                 unit = 's',
-                times = targets.seconds,
+                times = targets.served,
             },
             {
-                key = 'rate',
-                label = 'Rows moved',
-                unit = '/s',
-                higher_is_better = true,
-                times = targets.rate,
+                key = 'seconds',
+                label = 'Until collected',
+                default_label = 'Until collected, with upstream on its defaults',
+                unit = 's',
+                times = 1,
             },
+            { key = 'p99', label = 'p99 of the writes meanwhile', unit = 'ms', times = 10 },
+            { key = 'p99_at_rest', label = 'p99 of the writes at rest', unit = 'ms', times = 1 },
+            { key = 'slowdown', label = 'The first p99 over the second', unit = '', at_most = 3 },
             { key = 'failed', label = 'Failed writes', unit = '', at_most = 0 },
             { key = 'slowest', label = 'Slowest write', unit = 'ms', times = targets.slowest },
             { key = 'memory', label = 'Extra memory', unit = 'MB', at_most = targets.memory },
@@ -258,7 +284,7 @@ function growth.scenario(settings, plan)
             return function()
                 local run = side == 'limit' and plain_copy or rebalance
                 local options = side == 'upstream' and BEST_SETTINGS or nil
-                return run(clusters.kind(side, settings), data, plan.write_rate, options)
+                return run(clusters.kind(side, settings), plan, options)
             end
         end,
     }

@@ -19,7 +19,6 @@ local Cluster = require('harness.cluster')
 ---@field limit? string what the side `limit` does; absent where there is none
 ---@field has_net_box? boolean whether bare net.box can do this work
 ---@field rounds integer
----@field limit_rounds? integer if the limit has fewer; the other sides always have as many
 ---@field is_tuned? boolean upstream gets better settings than its own, and also runs as `defaults`
 ---@field at_once? boolean whether the sides are measured together, not in turn
 ---@field metrics bench.Metric[]
@@ -32,14 +31,14 @@ local Cluster = require('harness.cluster')
 ---@field rounds table<bench.Side, integer>
 ---@field metrics bench.Metric[]
 
----The metrics, each followed by its comparison with `defaults`, if it has one.
+---The metrics that have samples, each followed by its comparison with `defaults`, if it has one.
 ---@param metrics bench.Metric[]
 ---@return bench.Metric[]
 local function with_defaults(metrics)
     local all = {}
     for _, metric in ipairs(metrics) do
-        table.insert(all, metric)
         local samples = metric.samples or {}
+        all[#all + 1] = next(samples) and metric or nil
         if metric.default_label and samples.defaults then
             table.insert(all, {
                 key = metric.key .. '_by_default',
@@ -69,9 +68,7 @@ return function(name, settings)
     for _, side in ipairs(listed) do
         if not absent[side] then
             table.insert(sides, side)
-            rounds[side] = settings.rounds
-                or (side == 'limit' and scenario.limit_rounds)
-                or scenario.rounds
+            rounds[side] = settings.rounds or scenario.rounds
             run[side] = scenario.open(side)
             most = math.max(most, rounds[side])
         end

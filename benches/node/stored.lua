@@ -1,7 +1,9 @@
 -- Inserts and reads rows as MessagePack through Tarantool's C API. A Lua tuple object for each
--- of millions of rows would cost more than the storage engine does.
+-- of millions of rows would cost more than the storage engine does. Vinyl yields, which a call
+-- through FFI must not, so it gets tuples.
 
 local ffi = require('ffi')
+local msgpack = require('msgpack')
 
 ffi.cdef([[
 int box_insert(uint32_t space, const char *tuple, const char *end, box_tuple_t **result);
@@ -17,11 +19,15 @@ local stored = {}
 local EMPTY_KEY = '\x90'
 local MAX_ROW_SIZE = 4096
 
----Must be called in a transaction, where it cannot yield.
+---Must be called in a transaction, where memtx does not yield.
 ---@param space integer
 ---@param bytes string|ffi.cdata*
 ---@param size integer
 function stored.insert(space, bytes, size)
+    if box.space[space].engine == 'vinyl' then
+        box.space[space]:insert((msgpack.decode(ffi.string(bytes, size))))
+        return
+    end
     local start = ffi.cast('const char *', bytes)
     if ffi.C.box_insert(space, start, start + size, nil) ~= 0 then
         box.error()
@@ -32,6 +38,14 @@ end
 ---@param index table
 ---@return fun(): string?
 function stored.rows(index)
+    if box.space[index.space_id].engine == 'vinyl' then
+        local step, param, state = index:pairs()
+        return function()
+            local row
+            state, row = step(param, state)
+            return row and msgpack.encode(row)
+        end
+    end
     local key = ffi.cast('const char *', EMPTY_KEY)
     local iterator = ffi.C.box_index_iterator(index.space_id, index.id, box.index.ALL, key, key + 1)
     assert(iterator ~= nil)

@@ -22,6 +22,8 @@ local writer = {}
 ---@type bench.Writes
 local writes
 local running, pending = false, 0
+---@type number[] Of the writes that have ended since `take_p99`.
+local latencies = {}
 
 ---@param row table
 ---@param timeout number
@@ -38,6 +40,7 @@ local function write(row, timeout)
     local now = clock.monotonic()
     pending = pending - 1
     writes.slowest = math.max(writes.slowest, now - began)
+    table.insert(latencies, now - began)
     if not ok or answer == nil then
         table.insert(writes.failures, { id = id, began = began })
     elseif type(answer) ~= 'table' or answer[1] ~= id then
@@ -72,6 +75,15 @@ function writer.first_answer(name)
     return t.wait('a write on ' .. name, function()
         return writes.first_answer[name]
     end, 60)
+end
+
+---The 99th percentile of the writes that have ended since the last call, in milliseconds.
+---@return number
+function writer.take_p99()
+    local taken = latencies
+    latencies = {}
+    table.sort(taken)
+    return (taken[math.ceil(#taken * 0.99)] or 0) * 1e3
 end
 
 ---Starts no more writes, and waits for those under way.

@@ -8,8 +8,8 @@ return function(settings)
     return growth.scenario(settings, {
         data = { buckets = settings.scaled(600, 6), rows = settings.scaled(120000), bytes = 100 },
         write_rate = 500,
-        rounds = 2,
+        rounds = 3,
         shows_defaults = true,
-        targets = { seconds = 5, slowest = 1 },
+        targets = { served = 3, slowest = 1 },
     })
 end

@@ -11,7 +11,7 @@ return function(settings)
         -- With upstream, writes to a moving bucket wait for seconds. With more of them, their
         -- retries would be what is measured.
         write_rate = 50,
-        rounds = 1,
-        targets = { rate = 5, memory = 64 },
+        rounds = 3,
+        targets = { memory = 64 },
     })
 end

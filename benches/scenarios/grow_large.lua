@@ -7,9 +7,9 @@ local growth = require('benches.lib.growth')
 return function(settings)
     return growth.scenario(settings, {
         data = { buckets = settings.scaled(3000, 6), rows = settings.scaled(3e6), bytes = 100 },
-        write_rate = 500,
-        rounds = 1,
-        shows_defaults = true,
-        targets = { seconds = 5, memory = 64 },
+        write_rate = 1000,
+        rounds = 3,
+        shows_p99 = true,
+        targets = { served = 3, memory = 64 },
     })
 end

@@ -55,6 +55,12 @@ return function(settings)
         local router = cluster:add_node(side)
         router.kind = side
         local empty = clusters.run(router:spawn(), 'memory.resident')
+        -- The router's `cfg` would do this first.
+        router:call(
+            'box.cfg',
+            { memtx_memory = cluster.config.memtx_memory, feedback_enabled = false }
+        )
+        local started = clusters.run(router, 'memory.resident')
         router:call('vshard.router.cfg', cluster.config)
         clusters.discover(router)
         t.eq(router:exec(use_every_replicaset), replicasets)
@@ -65,18 +71,23 @@ return function(settings)
             -- The default covers the longest of upstream's idle intervals.
             fiber.sleep(settings.seconds or 10)
             local cpu = (clusters.cpu(router) - before) / (clock.monotonic() - began)
-            local bytes = clusters.run(router, 'memory.resident') - empty
-            return { cpu = cpu * 1e3, memory = bytes / 1e3 / replicasets / SIZE }
+            local bytes, share = clusters.run(router, 'memory.resident'), 1e-3 / replicasets / SIZE
+            return {
+                cpu = cpu * 1e3,
+                memory = (bytes - empty) * share,
+                own = (bytes - started) * share,
+            }
         end
     end
 
     return {
         title = ('Idle router, %d replicasets of three'):format(replicasets),
-        rounds = 1,
+        rounds = 3,
         at_once = true,
         metrics = {
             { key = 'cpu', label = 'Router CPU', unit = 'ms/s', times = 1 },
             { key = 'memory', label = 'Memory per instance', unit = 'KB', at_most = 100 },
+            { key = 'own', label = 'The same, less what `box.cfg` takes', unit = 'KB' },
         },
         open = open,
     }
