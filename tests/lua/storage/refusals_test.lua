@@ -21,7 +21,10 @@ for _, kind in ipairs({ 'ours', 'upstream' }) do
         t.eq(cluster.router:call('vshard.router.callro', 1, 'app.echo', { 7 }, { timeout = 30 }), 7)
         t.ok(cluster.a1:call('vshard.storage.bucket_unrefro', 1))
         transfers.wait_holding(cluster.a1, 1, 'absent', 0)
-        t.eq(refusal('bucket_refro', 1), 'WRONG_BUCKET')
+        -- Upstream forgets the lock only once the record's deletion has committed.
+        t.wait('the lock to go', function()
+            return refusal('bucket_refro', 1) == 'WRONG_BUCKET'
+        end)
     end)
 
     t.test(("a replica refuses a master's commands, however wrong (%s)"):format(kind), function()
