@@ -68,6 +68,8 @@ struct Intake<H: Host> {
     /// It gave a binding seal.
     is_bound: Cell<bool>,
     is_over: Cell<bool>,
+    /// The first. Chunks take turns, so an earlier one may have to report a later one's.
+    failure: OnceCell<Error>,
     changed: Signal,
     turn: RefCell<Option<Box<dyn Any>>>,
 }
@@ -216,6 +218,7 @@ impl<H: Host> Intakes<H> {
             working: Cell::new(0),
             is_bound: Cell::new(false),
             is_over: Cell::new(false),
+            failure: OnceCell::new(),
             changed: Signal::default(),
             turn: RefCell::new(None),
         });
@@ -317,6 +320,9 @@ impl<H: Host> Intakes<H> {
         let intake = self.all.borrow().get(&id).cloned();
         self.role
             .check_authority(intake.as_ref().map_or(self.role.epoch(), |intake| intake.epoch))?;
+        if let Some(failure) = intake.as_ref().and_then(|intake| intake.failure.get()) {
+            return Err(failure.clone());
+        }
         let Some(intake) = intake.filter(|intake| !intake.is_over.get()) else {
             return Err(Error::TransferFailed { reason: "the destination has given it up".into() });
         };
@@ -329,7 +335,10 @@ impl<H: Host> Intakes<H> {
         });
         let result = job(&intake).await;
         intake.heard_at.set(self.host.now());
-        result.inspect_err(|_| intake.is_over.set(true))
+        result.inspect_err(|error| {
+            intake.is_over.set(true);
+            intake.failure.get_or_init(|| error.clone());
+        })
     }
 
     pub async fn open_intake(&self, id: IntakeId, generations: &[u64]) -> Result {
@@ -374,19 +383,19 @@ impl<H: Host> Intakes<H> {
         space: String,
         rows: &Rows,
     ) -> Result {
-        let mut count = 0;
-        for slice in &slices(rows, self.host.slice_rows(&space)) {
-            self.host.make_way().await?;
-            let store = async |intake: &Intake<H>| {
-                intake.advance(IntakeStep::Open, IntakeStep::Open)?;
-                self.capacity.check_room(bucket)?;
-                self.records
-                    .write(self.host.store_rows(&space, bucket, slice, &intake.buckets))
-                    .await
-            };
-            count += self.work_on(id, store).await?;
-        }
         self.work_on(id, async |intake| {
+            let mut count = 0;
+            for slice in &slices(rows, self.host.slice_rows(&space)) {
+                self.host.make_way().await?;
+                // The intake may have ended meanwhile, so each slice is checked as a message is.
+                let store = async |intake: &Intake<H>| {
+                    intake.advance(IntakeStep::Open, IntakeStep::Open)?;
+                    self.capacity.check_room(bucket)?;
+                    let storing = self.host.store_rows(&space, bucket, slice, &intake.buckets);
+                    self.records.write(storing).await
+                };
+                count += self.work_on(id, store).await?;
+            }
             intake.tally.update(|tally| tally.with(count, rows));
             intake.mirror.borrow_mut().note(&self.host, &space, bucket, rows)?;
             Volume::of_rows(count, rows).add_to(&self.totals);

@@ -97,7 +97,12 @@ t.test('on_bucket_event runs inside each transaction that stores or deletes rows
     transfers.fill(cluster.a1, 1, 1500)
     for _, node in ipairs(cluster.storages) do
         node:exec(function()
-            app.events = {}
+            app.events, app.commits = {}, 0
+            pcall(require('ffi').cdef, 'int64_t box_txn_id(void);')
+            box.space.kv:on_replace(function()
+                local id = require('ffi').C.box_txn_id()
+                app.commits, app.last = app.commits + (id ~= app.last and 1 or 0), id
+            end)
             vshard.storage.on_bucket_event(function(event, bucket, data)
                 table.insert(app.events, { event, bucket, data.spaces, box.is_in_txn() })
             end)
@@ -107,12 +112,11 @@ t.test('on_bucket_event runs inside each transaction that stores or deletes rows
     transfers.wait_one_owner(cluster, 1, 1500)
     for node, name in pairs({ [cluster.a1] = 'gc', [cluster.b1] = 'recv' }) do
         local event = { ('bucket_data_%s_txn'):format(name), 1, { 'kv' }, true }
-        t.eq(
-            node:exec(function()
-                return app.events
-            end),
-            { event, event }
-        )
+        local events, commits = node:exec(function()
+            return app.events, app.commits
+        end)
+        t.ok(commits >= 2, commits)
+        t.eq(events, require('fun').duplicate(event):take(commits):totable())
     end
 end)
 
