@@ -3,7 +3,7 @@
 //! here, but its news travels like any entry.
 //!
 //! An instance with asynchronous changes that the new leader lacks must be joined anew. Here that
-//! takes no time either: it drops them.
+//! takes no time either: it drops them, and the routers' connections with their references.
 
 use std::rc::Rc;
 
@@ -80,14 +80,18 @@ impl World {
         self.database(host).leader_seat = promotion.origin % SEATS;
         self.roll_back_while(host, |entry| !entry.is_in(position));
         self.commit_while(host, |_| true);
-        let mut database = self.database(host);
+        let (mut database, mut has_joined_anew) = (self.database(host), false);
         for (entry, undo) in std::mem::take(&mut database.asynchronous).iter().rev() {
             if !entry.is_in(position) {
                 trace!(self, "host {host} drops #{} of host {}", entry.lsn, entry.origin);
                 database.tables.undo(undo);
+                has_joined_anew = true;
             }
         }
         drop(database);
+        if has_joined_anew {
+            self.routers().for_each(|router| self.disconnect(router, host));
+        }
         self.machines[host].is_leader.set(promotion.origin == host);
         self.refresh_role(host);
         self.announce(host, false);

@@ -153,7 +153,8 @@ impl World {
         let (group, faults) = (&self.groups[host / SEATS], &self.faults);
         let is_mixed = group.has_had_switchover.get() && group.has_been_overruled.get();
         let is_sound = faults.slow_percent == 0 && !faults.replicas_stay_writable;
-        if is_sound && !group.has_been_split.get() && !is_mixed {
+        let is_refused = seats(host / SEATS).any(|peer| peer != host && self.refuses(host, peer));
+        if is_sound && !group.has_been_split.get() && !is_mixed && !is_refused {
             self.check_has_everything(host);
         }
     }

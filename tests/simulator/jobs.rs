@@ -21,7 +21,9 @@ impl Process {
         for _ in (0..world.below(3)).filter(|_| world.faults.has_jobs && world.faults.are_on.get())
         {
             self.spawn_at(self.after(world.up_to(span)), async move |process| {
-                let rows: Vec<_> = process.look(|tables| tables.rows_of(bucket).collect());
+                let mut rows: Vec<_> = process.look(|tables| tables.rows_of(bucket).collect());
+                // Real receipts are in spaces that an application does not write to.
+                rows.retain(|row| !process.world.ledger.borrow().receipts.contains_key(&row.key));
                 let Some(row) = process.world.choose(rows) else { return };
                 match process.look(|tables| tables.status(bucket)) {
                     Some(Status::Receiving) => process.spoil_arrival(row).await,
