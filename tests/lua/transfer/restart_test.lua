@@ -40,6 +40,12 @@ end)
 
 t.test('garbage with rows that a restarted master may not delete is an alert', function()
     local cluster, bucket = break_transfer()
+    -- The row must outlast a collector that is still at work. The restart drops this trigger.
+    cluster.b1:exec(function()
+        box.space.kv:on_replace(function(_, new)
+            assert(new ~= nil, 'the row stays')
+        end)
+    end)
     transfers.fill(cluster.b1, bucket, 1)
     restart(cluster)
     transfers.wait_complaint(cluster.b1, 'map-reduce calls wait')
