@@ -8,7 +8,7 @@ local fiber = require('fiber')
 return function(settings)
     return failover.scenario(settings, {
         title = 'Master frozen',
-        rounds = 2,
+        rounds = 3,
         period = 5,
         metrics = { failover.first_write(50) },
         run = function(cluster)

@@ -43,7 +43,7 @@ end
 return function(settings)
     return failover.scenario(settings, {
         title = 'Switchover, idle router',
-        rounds = 2,
+        rounds = 3,
         period = 5,
         metrics = { { key = 'delay', label = 'Promotion to new route', unit = 'ms', times = 100 } },
         run = run,
