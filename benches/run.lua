@@ -37,6 +37,7 @@ local SCENARIOS = {
     'grow',
     'grow_large',
     'grow_huge',
+    'grow_spaces',
     'one_bucket',
     'vinyl_bucket',
     'idle_router',

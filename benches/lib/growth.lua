@@ -43,6 +43,9 @@ local function prepare(kind, data, share, options)
     Cluster.each(cluster.replicasets, function(replicaset)
         if replicaset == newcomer then
             clusters.start_replicaset(cluster, newcomer)
+        end
+        clusters.run(replicaset[1], 'rows.add_spaces', data.empty_spaces or 0)
+        if replicaset == newcomer then
             return
         end
         local owned, buckets = clusters.run(replicaset[1], 'rows.buckets'), {}
@@ -252,9 +255,10 @@ end
 function growth.scenario(settings, plan)
     local data, targets = plan.data, plan.targets
     return {
-        title = ('Rebalancing %s buckets, %s rows'):format(
+        title = ('Rebalancing %s buckets, %s rows%s'):format(
             figures.whole(data.buckets),
-            figures.whole(data.rows)
+            figures.whole(data.rows),
+            data.empty_spaces and (', %d more spaces'):format(data.empty_spaces) or ''
         ),
         limit = 'a plain copy of as many rows, with no writes and no deletion',
         rounds = plan.rounds,

@@ -14,6 +14,7 @@ local TRANSACTION_ROWS = 1000
 ---@field buckets integer
 ---@field rows integer those loaded before the run have ids from 1 to this
 ---@field bytes integer the size of a row's string
+---@field empty_spaces? integer sharded spaces besides `kv`
 
 ---@param data bench.Data
 ---@param id integer
@@ -31,6 +32,17 @@ function rows.make(data, id)
     local digits = ('%010d'):format(id)
     local value = digits .. string.rep('.', data.bytes - 2 * #digits) .. digits
     return { id, bucket_of(data, id), value }
+end
+
+---Creates sharded spaces that stay empty.
+---@param count integer
+function rows.add_spaces(count)
+    for i = 1, count do
+        local format = { { 'id', 'unsigned' }, { 'bucket_id', 'unsigned' } }
+        local space = box.schema.space.create('empty_' .. i, { format = format })
+        space:create_index('pk')
+        space:create_index('bucket_id', { parts = { 'bucket_id' }, unique = false })
+    end
 end
 
 ---The ids of this instance's active buckets, in order.

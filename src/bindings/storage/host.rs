@@ -117,7 +117,8 @@ impl RowReader for LuaHost {
     type Reader = Closing;
 
     fn spaces(&self) -> Vec<Space> {
-        self.fetch("spaces", ())
+        let encoded: LuaString = self.0.call("spaces", ());
+        rmp_serde::from_slice(&encoded.as_bytes()).expect("the host lists its spaces")
     }
 
     fn check_spaces(&self, names: &[String]) -> Result {

@@ -72,6 +72,20 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
         schemas.moves(cluster, bucket)
     end)
 
+    test('a foreign key that is added later changes the order of the spaces', function()
+        local cluster, bucket = start_linked(engine, { { 'line' }, { 'order' } })
+        for _, master in ipairs({ cluster.a1, cluster.b1 }) do
+            master:exec(function()
+                assert(vshard.storage.sharded_spaces()[box.space.line.id])
+                box.space.line:alter({
+                    foreign_key = { space = 'order', field = { parent = 'id' } },
+                })
+            end)
+        end
+        cluster.a1:exec(fill_chain, bucket, { 'order', 'line' }, 2)
+        schemas.moves(cluster, bucket)
+    end)
+
     test('rows move though their spaces refer to each other in a circle', function()
         local links = { { 'w', 'z' }, { 'x', 'w' }, { 'y', 'x' }, { 'z', 'y' } }
         local cluster, bucket = start_linked(engine, links)

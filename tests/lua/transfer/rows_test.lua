@@ -62,6 +62,24 @@ for _, engine in ipairs({ 'memtx', 'vinyl' }) do
     end)
 end
 
+t.test('a space travels even if no trigger of the module saw it become sharded', function()
+    local cluster = Cluster.start({ replicasets = { 1, 1 }, config = OFF })
+    transfers.must_send(cluster.a1, 2, cluster.b)
+    -- That is so for an index whose build is under way when the storage is configured.
+    cluster.a1:exec(function()
+        for _, space in ipairs({ box.space._space, box.space._index }) do
+            for _, trigger in ipairs(space:on_replace()) do
+                space:on_replace(nil, trigger)
+            end
+        end
+    end)
+    cluster.a1:exec(create_typed_space, 'memtx')
+    cluster.b1:exec(create_typed_space, 'memtx')
+    local bytes = cluster.a1:exec(insert_awkward_row)
+    transfers.must_send(cluster.a1, 1, cluster.b)
+    t.eq(cluster.b1:exec(stored_bytes), bytes)
+end)
+
 t.test('shard_index may be any index, the primary one too, and other spaces stay', function()
     for _, shard_index in ipairs({ 'shard', 0 }) do
         local config = { rebalancer_mode = 'off', shard_index = shard_index }

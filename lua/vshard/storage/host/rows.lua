@@ -2,6 +2,7 @@
 
 local await_commits = require('vshard.storage.host.log').await_commits
 local breathe = require('vshard.storage.bucket.breathe')
+local codec = require('msgpack').new()
 local consts = require('vshard.consts')
 local keys = require('vshard.storage.bucket.rows.keys')
 local late_writes = require('vshard.storage.bucket.late_writes')
@@ -26,10 +27,10 @@ local functions = {
     schema = require('vshard.storage.bucket.rows.description'),
 }
 
----@return table[] spaces Each is a `Space` of src/storage/host/rows.rs.
-function functions.spaces()
+---Gives the MessagePack of a list of `Space`, of src/storage/host/rows.rs.
+functions.spaces = schema.remember(function(sharded)
     local spaces = {}
-    for i, space in ipairs(rows.spaces()) do
+    for i, space in ipairs(sharded) do
         spaces[i] = {
             name = space.name,
             is_logged = box.cfg.wal_mode ~= 'none' and not space.temporary,
@@ -38,8 +39,8 @@ function functions.spaces()
             has_receipts = receipt_spaces.includes(space),
         }
     end
-    return spaces
-end
+    return codec.encode(spaces)
+end)
 
 ---@return boolean
 function functions.takes_single_rows()

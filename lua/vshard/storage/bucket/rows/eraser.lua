@@ -38,7 +38,8 @@ end
 
 ---@private
 function Eraser:begin_pass()
-    self.passes, self.groups, self.mark = self.passes + 1, schema.groups(), schema.mark()
+    self.passes, self.mark = self.passes + 1, schema.mark()
+    self.groups = table.copy(schema.groups()) ---@diagnostic disable-line: undefined-field
     self.is_in_doubt, self.found_in = false, nil
 end
 
@@ -66,14 +67,23 @@ function Eraser:transact(space, delete)
     self.found_in, self.erased = space.name, erased
 end
 
+---@param space any
+---@param id integer
+---@return boolean
+local function has_rows(space, id)
+    local space_id, index_id, key = scan.range(space, id)
+    return scan.count(space_id, index_id, key, 1) > 0
+end
+
 ---Where a deleted row is simply gone, each step takes the bucket's first rows. In vinyl that would
 ---walk over the tombstones of all the steps before it.
 ---@param group vshard.SpaceGroup
+---@param id integer
 ---@return boolean
-local function is_plain(group)
+local function is_plain(group, id)
     return not group.is_circular
         and group[1].engine == 'memtx'
-        and not schema.has_triggers(group[1])
+        and not (has_rows(group[1], id) and schema.has_triggers(group[1]))
 end
 
 ---Deletes what was read ahead. A row that has changed since may be another bucket's by now.
@@ -101,7 +111,7 @@ function Eraser:go_on(may_write)
     while self.groups[1] do
         local group = self.groups[#self.groups]
         local most = slices.rows(consts.BUCKET_EVENT.GC, group[1])
-        if self.reader or not is_plain(group) then
+        if self.reader or not is_plain(group, self.id) then
             self.reader = self.reader or Reader.new({ group }, { self.id }, true)
             self.chunk, may_write = self.reader:next(nil, most), false
             if self.chunk then

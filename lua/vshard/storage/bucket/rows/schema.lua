@@ -7,29 +7,74 @@ local has_registry, registry = pcall(require, 'trigger')
 
 local schema = {}
 
----@return vshard.SpaceGroup[] groups In an order fit for inserting.
-function schema.groups()
-    local spaces = {}
-    for key, space in pairs(box.space) do
-        if type(key) == 'number' and shard_index.find(space) then
-            table.insert(spaces, space)
-        end
-    end
+---@class vshard.SpaceOrder
+---@field groups vshard.SpaceGroup[]
+---@field spaces any[]
+---@field members table<any, true>
+---@field mark integer
+---@field user integer A user sees the foreign keys only of the spaces that it may use.
+
+---@type vshard.SpaceOrder?
+local last_order
+
+---@param spaces any[]
+---@return vshard.SpaceOrder
+local function put_in_order(spaces)
     table.sort(spaces, function(a, b)
         return a.id < b.id
     end)
-    return foreign_keys.group(spaces)
+    local groups, ordered, members = foreign_keys.group(spaces), {}, {}
+    for _, group in ipairs(groups) do
+        for _, space in ipairs(group) do
+            ordered[#ordered + 1], members[space] = space, true
+        end
+    end
+    local mark, user = schema.mark(), box.session.euid()
+    return { groups = groups, spaces = ordered, members = members, mark = mark, user = user }
+end
+
+---A move asks for this at every step, so the order is kept. The spaces themselves are looked for
+---each time: the mark misses an index whose build began before it was first read.
+---@return vshard.SpaceOrder
+local function order()
+    local spaces, kept = {}, last_order
+    for key, space in pairs(box.space) do
+        if type(key) == 'number' and shard_index.find(space) then
+            spaces[#spaces + 1] = space
+            kept = kept and kept.members[space] and kept
+        end
+    end
+    local mark, user = schema.mark(), box.session.euid()
+    if not (kept and #kept.spaces == #spaces and kept.mark == mark and kept.user == user) then
+        kept = put_in_order(spaces)
+        last_order = kept
+    end
+    return kept
+end
+
+---@return vshard.SpaceGroup[] groups In an order fit for inserting. They must not be changed.
+function schema.groups()
+    return order().groups
 end
 
 ---@return any[] spaces In the same order. Those whose shard index has a flaw are among them.
 function schema.spaces()
-    local spaces = {}
-    for _, group in ipairs(schema.groups()) do
-        for _, space in ipairs(group) do
-            table.insert(spaces, space)
+    return order().spaces
+end
+
+---Has `describe` run again only when the sharded spaces have changed.
+---@generic T
+---@param describe fun(spaces: any[]): T
+---@return fun(): T
+function schema.remember(describe)
+    local described, description
+    return function()
+        local spaces = schema.spaces()
+        if spaces ~= described then
+            described, description = spaces, describe(spaces)
         end
+        return description
     end
-    return spaces
 end
 
 ---@return any[] spaces Those whose rows can be found by their bucket.
