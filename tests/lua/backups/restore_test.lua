@@ -167,6 +167,10 @@ t.test('after a power cut the cluster serves, and a promotion asks no other repl
         { 'served', 'WRONG_BUCKET' }
     )
     t.ok(map(cluster.router, 30))
+    t.wait('the comparison that a2 began at its start to end', function()
+        local info = cluster.a2:call('vshard.storage.info', { with_services = true })
+        return info.services.ownership == nil
+    end)
 
     cluster.b1:kill()
     cluster:switch(cluster.a2)

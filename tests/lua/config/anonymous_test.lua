@@ -15,6 +15,10 @@ local function with_anonymous_east2()
         { ('tester:%s@unix/:%s/east1.sock'):format(Cluster.PASSWORD, cluster.dir) }
     cluster:start({ 'east1', 'east2', 'west1', 'front1' })
     cluster:bootstrap()
+    -- Nothing else waits for an anonymous replica, and it takes no call before it has the grants.
+    t.wait('east2 to catch up', function()
+        return cluster:eval('east2', 'return box.space._bucket:count()') > 0
+    end)
     return cluster
 end
 
