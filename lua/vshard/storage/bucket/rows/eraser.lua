@@ -76,7 +76,8 @@ local function has_rows(space, id)
 end
 
 ---Where a deleted row is simply gone, each step takes the bucket's first rows. In vinyl that would
----walk over the tombstones of all the steps before it.
+---walk over the tombstones of all the steps before it. Triggers are slow to look up, so they are
+---looked for only where there is a row to delete.
 ---@param group vshard.SpaceGroup
 ---@param id integer
 ---@return boolean
@@ -120,7 +121,7 @@ function Eraser:go_on(may_write)
             self.reader = nil
         else
             local space_id, index_id, key = scan.range(group[1], self.id)
-            while scan.count(space_id, index_id, key, 1) > 0 do
+            while has_rows(group[1], self.id) do
                 if not may_write then
                     return false
                 end
